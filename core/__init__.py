@@ -1,0 +1,1 @@
+"""Data, models, metrics and inference. Imports neither Ray nor DeepSpeed."""

@@ -1,0 +1,128 @@
+"""Run the frozen backbone over JPEGs and sentences, in batches."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from crossreel.core import hardware, storage
+from crossreel.core.data import images
+from crossreel.core.data.backbone_files import find_backbone
+from crossreel.core.errors import require
+from crossreel.core.models.backbone import Backbone, VisionTower
+from crossreel.core.parallel import map_ahead, usable_cores
+
+Arrays = dict[str, np.ndarray]
+Jpeg = bytes | memoryview
+Item = TypeVar("Item")
+_FEATURE_VERSION = 1
+_FRAMES_PER_BATCH = {"cpu": 16, "cuda": 256}
+_TEXTS_PER_BATCH = {"cpu": 32, "cuda": 512}
+
+
+@dataclass
+class FeatureConfig:
+    """How the backbone is run.
+
+    Args:
+        revision: A branch, tag or commit of a hub backbone.
+        taps: Layers of the image tower, from 1, whose output is kept. Default: at a quarter, half
+            and three quarters of its depth.
+        max_tokens: Longer texts are cut.
+        precision: auto is bf16 on hardware that has it, else fp32.
+        cache: Folder or URL for feature shards. Default: the user's cache folder, or DATA/cache
+            when DATA is a URL or the run spans nodes.
+    """
+
+    revision: str | None = None
+    taps: list[int] | None = None
+    max_tokens: int = 32
+    precision: hardware.Precision = "auto"
+    cache: str | None = None
+
+
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+class Encoder:
+    def __init__(self, name: str, config: FeatureConfig, device: torch.device) -> None:
+        self.backbone = Backbone(find_backbone(name, config.revision))
+        self.device, self.max_tokens = device, config.max_tokens
+        self.bf16 = hardware.uses_bf16(config.precision, device)
+        hardware.keep_freed_memory()
+        depth = self.backbone.depth
+        quarters = {max(1, depth * quarter // 4) for quarter in (1, 2, 3)}
+        taps = quarters if config.taps is None else config.taps
+        self.taps = sorted(set(taps)) if self.backbone.has_text_tower else []
+        require(
+            all(1 <= layer <= depth for layer in self.taps),
+            f"features.taps must be layers from 1 to {depth}.",
+        )
+        require(self.max_tokens >= 3, "features.max_tokens must be at least 3.")
+
+    def key(self, *facts: Any) -> str:
+        """Names all that decides a feature. The revision covers weights and preprocessing."""
+        return storage.digest_of(_FEATURE_VERSION, self.backbone.files.revision, self.bf16, *facts)
+
+    def describe(self) -> dict[str, Any]:
+        """What a saved model needs in order to make the same features again."""
+        files = self.backbone.files
+        return {
+            "name": files.name,
+            "revision": files.revision,
+            "from_hub": files.from_hub,
+            "taps": self.taps,
+            "max_tokens": self.max_tokens,
+            "bf16": self.bf16,
+        }
+
+    @cached_property
+    def vision(self) -> VisionTower:
+        return VisionTower(self.backbone.model, self.backbone.processor, self.taps).to(self.device)
+
+    def pixels(self, jpegs: Sequence[Jpeg]) -> torch.Tensor:
+        pictures = [self.backbone.resize(images.from_jpeg(jpeg)) for jpeg in jpegs]
+        pixels = torch.from_numpy(np.stack(pictures))
+        return pixels.pin_memory() if self.device.type == "cuda" else pixels
+
+    def encode_videos(self, videos: Iterable[Sequence[Jpeg]]) -> Iterator[Arrays]:
+        """Each video's `embedding` and `taps`. Batches run on across videos, so all are full."""
+        vision = self.vision  # loaded here, not in the threads below
+        lengths: deque[int] = deque()
+
+        def frames() -> Iterator[Jpeg]:
+            for jpegs in videos:
+                lengths.append(len(jpegs))
+                yield from jpegs
+
+        threads = usable_cores() if self.device.type == "cuda" else 1
+        batches = batched(frames(), _FRAMES_PER_BATCH[self.device.type])
+        rows: deque[tuple[np.ndarray, np.ndarray]] = deque()
+        # One autocast region a batch would cast the weights anew each time.
+        for group in batched(map_ahead(self.pixels, batches, threads), 4):
+            with torch.no_grad(), hardware.autocast(self.device, self.bf16):
+                outputs = [vision(pixels.to(self.device, non_blocking=True)) for pixels in group]
+            for output in outputs:
+                rows.extend(zip(*(part.cpu().numpy() for part in output), strict=True))
+            while lengths and len(rows) >= lengths[0]:
+                embedding, taps = zip(*[rows.popleft() for _ in range(lengths.popleft())], strict=True)
+                yield {"embedding": np.stack(embedding), "taps": np.stack(taps)}
+
+    def encode_texts(self, texts: Iterable[str]) -> Iterator[tuple[Arrays, bool]]:
+        """Each text's `embedding` and `tokens`, and whether it was cut."""
+        self.backbone.require_text_tower()
+        for batch in batched(texts, _TEXTS_PER_BATCH[self.device.type]):
+            ids, lengths, cut = self.backbone.tokenize(batch, self.max_tokens)
+            with torch.no_grad(), hardware.autocast(self.device, self.bf16):
+                encoded = self.backbone.encode_tokens(ids.to(self.device))
+            embeddings, tokens = (part.cpu().numpy() for part in encoded)
+            for row, length in enumerate(lengths):
+                yield {"embedding": embeddings[row], "tokens": tokens[row, :length]}, cut[row]

@@ -1,0 +1,79 @@
+"""The backbone's one pass: feature shards, named by all that went into them.
+
+A stale shard has another name, so it is never read. A finished shard is never made again, which
+is how the pass resumes and how later runs share it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from crossreel.core import storage
+from crossreel.core.data import shards
+from crossreel.core.data.encoder import Encoder, batched
+from crossreel.core.data.frame_shards import stored_jpegs
+from crossreel.core.data.local_cache import LocalCache
+from crossreel.core.data.shards import Sample, ShardSet
+from crossreel.core.progress import Progress, say_some
+from crossreel.core.storage import Location
+from crossreel.core.world import World
+
+_TEXTS_PER_SHARD = 1024
+
+
+@dataclass
+class FeatureCache:
+    encoder: Encoder
+    folder: Location
+    world: World
+    local_cache: LocalCache | None = None
+
+    def videos(self, frames: ShardSet) -> ShardSet:
+        """One feature shard for each frame shard."""
+
+        def encode(ids: Sequence[str], progress: Progress) -> Iterator[Sample]:
+            features = self.encoder.encode_videos(stored_jpegs(frames, id_) for id_ in ids)
+            for id_, arrays in zip(ids, features, strict=True):
+                progress.advance()
+                yield shards.array_sample(id_, arrays, **frames.entries[id_].facts)
+
+        groups = {frames.fingerprint(ids): ids for ids in frames.ids_by_shard.values() if ids}
+        return self._fill("frames", self.encoder.key(self.encoder.taps), groups, encode)
+
+    def texts(self, texts: Iterable[str], with_tokens: bool = True) -> ShardSet:
+        """Features of the distinct texts. A text is its own id."""
+
+        def encode(group: Sequence[str], progress: Progress) -> Iterator[Sample]:
+            for text, (arrays, cut) in zip(group, self.encoder.encode_texts(group), strict=True):
+                progress.advance()
+                kept = arrays if with_tokens else {"embedding": arrays["embedding"]}
+                yield shards.array_sample(text, kept, **({"cut": True} if cut else {}))
+
+        by_length = sorted(set(texts), key=lambda text: (len(text), text))  # for less padding
+        groups = {storage.digest_of(group): group for group in batched(by_length, _TEXTS_PER_SHARD)}
+        key = self.encoder.key(self.encoder.max_tokens, with_tokens)
+        features = self._fill("texts", key, groups, encode)
+        if self.world.is_leader:
+            cut = [text[:70] + "…" for text, entry in features.entries.items() if entry.facts]
+            say_some(f"Texts cut to {self.encoder.max_tokens} tokens", cut, shown=1)
+        return features
+
+    def _fill(
+        self,
+        what: str,
+        key: str,
+        groups: dict[str, list[str]],
+        encode: Callable[[Sequence[str], Progress], Iterator[Sample]],
+    ) -> ShardSet:
+        folder = self.folder / f"{what}-{key}"
+        complete = self.world.on_leader(lambda: shards.complete_in(folder))
+        mine = self.world.share([name for name in groups if name not in complete])
+
+        def write_mine() -> None:
+            label = f"Encoding {what}" + (" (first worker's share)" if self.world.size > 1 else "")
+            total = sum(len(groups[name]) for name in mine)
+            progress = Progress(label, total, visible=self.world.is_leader)
+            for name in mine:
+                shards.write_shard(folder / f"{name}.tar", encode(groups[name], progress))
+
+        self.world.together(write_mine)
+        return ShardSet([folder / f"{name}.tar" for name in groups], self.local_cache)

@@ -1,0 +1,128 @@
+"""Decode videos or images into frame shards: in parallel, each file once, resumably."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from crossreel.core.data import images, shards, video
+from crossreel.core.data.shards import Sample, ShardSet
+from crossreel.core.errors import UserError, require
+from crossreel.core.parallel import map_ahead, usable_cores
+from crossreel.core.progress import Progress, say_some
+from crossreel.core.storage import Location
+
+_MAX_VIDEOS_PER_SHARD = 64
+_MAX_IMAGES_PER_SHARD = 4096
+_FEWEST_SHARDS = 16
+_FAILURES_ALWAYS_ALLOWED = 3
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How files become frames."""
+
+    fps: float | None
+    """None for still images."""
+    short_side: int = 224
+
+    def __post_init__(self) -> None:
+        require(self.fps is None or 0 < self.fps <= 120, "--fps must be above 0 and at most 120.")
+        require(16 <= self.short_side <= 2048, "--frame_size must be from 16 to 2048.")
+
+    def read(self, path: Path) -> images.Frames:
+        if self.fps is None:
+            return images.read_image(path, self.short_side)
+        return video.read_frames(path, self.fps, self.short_side)
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    shard: Location
+    folder: Path
+    files: Sequence[str]
+    sampling: Sampling
+
+
+Decoder = Callable[[Sequence[ShardJob], Progress], Iterator[ShardJob]]
+"""Writes the jobs' shards, and yields each job once it is done."""
+
+
+def decode_here(jobs: Sequence[ShardJob], progress: Progress) -> Iterator[ShardJob]:
+    def decode(task: tuple[ShardJob, str]) -> images.Frames | str:
+        job, file = task
+        try:
+            return job.sampling.read(job.folder / file)
+        except images.Unreadable as error:
+            return str(error)
+
+    def samples(job: ShardJob, skipped: dict[str, str]) -> Iterator[Sample]:
+        for file, frames in zip(job.files, islice(decoded, len(job.files)), strict=True):
+            progress.advance()
+            if isinstance(frames, str):
+                skipped[file] = frames
+            else:
+                yield _frame_sample(file, frames)
+
+    # One stream across all the shards, so that no core idles at the end of each.
+    tasks = ((job, file) for job in jobs for file in job.files)
+    decoded = map_ahead(decode, tasks, usable_cores(), ahead=4 * usable_cores())
+    for job in jobs:
+        skipped: dict[str, str] = {}
+        shards.write_shard(job.shard, samples(job, skipped), skipped)
+        yield job
+
+
+def _frame_sample(file: str, frames: images.Frames) -> Sample:
+    facts = {"frames": len(frames.jpegs), "duration": frames.duration}
+    fields = {f"{number:06d}.jpg": jpeg for number, jpeg in enumerate(frames.jpegs)}
+    return Sample(file, {"json": json.dumps({"id": file, **facts}).encode(), **fields}, facts)
+
+
+def stored_jpegs(frames: ShardSet, id_: str) -> list[memoryview]:
+    return [content for name, content in frames.read(id_).items() if name.endswith(".jpg")]
+
+
+def write_frame_shards(
+    out: Location,
+    folder: Path,
+    files: Iterable[str],
+    sampling: Sampling,
+    max_skipped: float,
+    decoder: Decoder = decode_here,
+) -> ShardSet:
+    """Write the shards that `out` does not have yet. Unreadable files are skipped and listed."""
+    ordered = sorted(set(files))
+    most = _MAX_VIDEOS_PER_SHARD if sampling.fps else _MAX_IMAGES_PER_SHARD
+    # Shards are the unit that workers share out and resume by, so even a small set gets several.
+    size = max(1, min(most, len(ordered) // _FEWEST_SHARDS))
+    jobs = [
+        ShardJob(out / f"{number:06d}.tar", folder, ordered[start : start + size], sampling)
+        for number, start in enumerate(range(0, len(ordered), size))
+    ]
+    complete = shards.complete_in(out)
+    to_do = [job for job in jobs if job.shard.stem not in complete]
+    allowed = min(max(_FAILURES_ALWAYS_ALLOWED, max_skipped * len(ordered)), len(ordered) - 1)
+    left = sum(len(job.files) for job in to_do)
+    skipped = ShardSet([job.shard for job in jobs if job.shard.stem in complete]).skipped
+    for job in decoder(to_do, Progress("Decoding", len(ordered), len(ordered) - left)):
+        skipped |= ShardSet([job.shard]).skipped
+        if len(skipped) > (allowed if max_skipped else 0):
+            _give_up(jobs, skipped, folder)
+    say_some("Unreadable files skipped", _reasons(skipped))
+    return ShardSet([job.shard for job in jobs])
+
+
+def _reasons(skipped: dict[str, str]) -> list[str]:
+    return [f"{file}: {reason}" for file, reason in skipped.items()]
+
+
+def _give_up(jobs: Sequence[ShardJob], skipped: dict[str, str], folder: Path) -> None:
+    for job in jobs:  # so that the next attempt reads these files again
+        if not skipped.keys().isdisjoint(job.files):
+            shards.remove(job.shard)
+    raise UserError(
+        f"Too many files in {folder} cannot be read ({len(skipped)} so far): "
+        f"{'; '.join(_reasons(skipped)[:5])}. Repair them, or raise --max_skipped."
+    )

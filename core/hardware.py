@@ -1,0 +1,36 @@
+"""What this machine computes on, and in which precision."""
+
+import ctypes
+import platform
+from typing import Literal, TypeAlias
+
+import torch
+
+Precision: TypeAlias = Literal["auto", "bf16", "fp32"]
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def uses_bf16(precision: Precision, device: torch.device) -> bool:
+    """`auto` takes bf16 only where the hardware has it: emulated, it is slower than fp32."""
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(device: torch.device, bf16: bool) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system, and then takes a page fault on every page of
+    the next one. Have it reuse up to 1 GiB instead."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 1 << 28)

@@ -1,0 +1,1 @@
+"""Saved models, and what users do with them."""

@@ -1,0 +1,1 @@
+"""VMRNet: find the moment of a video that a sentence describes."""

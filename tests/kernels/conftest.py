@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    # Triton reads this as it is imported. Other tests, and the processes that they start, must
+    # not inherit it.
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language  # noqa: F401
+
+    del os.environ["TRITON_INTERPRET"]
+
+
+@pytest.fixture(params=["triton", "cpu"])
+def device(request, monkeypatch):
+    """Each backend in turn. Without a GPU, the Triton kernels run in Triton's interpreter."""
+    native = request.param == "triton" and torch.cuda.is_available()
+    if request.param == "triton" and not native:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return torch.device("cuda" if native else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def poison_new_tensors(monkeypatch):
+    """An output element that a kernel fails to write shows up as NaN."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(tensor, *shape, **options):
+        empty = new_empty(tensor, *shape, **options)
+        return empty.fill_(torch.nan) if empty.is_floating_point() else empty
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

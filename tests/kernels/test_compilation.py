@@ -1,0 +1,43 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SHARED_MEMORY_BYTES = 99 * 1024  # the least that any GPU from sm_80 on gives a block
+
+
+@pytest.fixture(scope="module")
+def reports():
+    def report(architecture):
+        command = [sys.executable, "-m", "tests.kernels.compile_report", str(architecture)]
+        environment = {**os.environ, "TRITON_INTERPRET": "0"}
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return architecture, [json.loads(line) for line in done.stdout.splitlines()]
+
+    with ThreadPoolExecutor() as pool:
+        return dict(pool.map(report, [80, 90]))
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_launch_configuration_fits_and_uses_tensor_cores(reports, architecture):
+    assert reports[architecture]
+    for kernel in reports[architecture]:
+        assert kernel["shared"] <= SHARED_MEMORY_BYTES, kernel
+        assert kernel["spilled"] == 0, kernel
+        if kernel["multiplies"]:
+            assert kernel["mma"] or kernel["wgmma"], kernel
+            assert kernel["wgmma"] or not (architecture == 90 and kernel["half"]), kernel
+
+
+def test_kernels_folder_does_not_hide_the_package_that_transformers_imports():
+    command = [sys.executable, "-c", "from transformers import CLIPModel"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert not (ROOT / "kernels/__init__.py").exists()
+    assert not (ROOT / "tests/kernels/__init__.py").exists()
