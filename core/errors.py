@@ -1,11 +1,29 @@
 """The error that users see as one message, with no traceback."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class UserError(Exception):
     """Something that the user can put right. The message gives the place, cause and remedy."""
+
+
+class Stopped(Exception):
+    """Training saved a checkpoint and ended early, as a signal asked it to."""
+
+
+@contextmanager
+def exit_on_user_error() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        print(f"crossreel: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (Stopped, KeyboardInterrupt) as stop:
+        print(f"crossreel: {str(stop) or 'Interrupted.'}", file=sys.stderr)
+        sys.exit(130)
 
 
 def require(condition: object, message: str) -> None:

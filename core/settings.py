@@ -97,6 +97,10 @@ def parser_for(config_type: type, prog: str, description: str | None = None) -> 
     return parser
 
 
+def keys_of(config_type: type) -> list[str]:
+    return list(flatten(dataclasses.asdict(config_type())))
+
+
 def _as_flag(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_as_flag, value)) + "]"
@@ -108,7 +112,7 @@ def build(
 ) -> Config:
     """The defaults, overridden by each (source, settings) in turn. Errors name the source."""
     parser = parser_for(config_type, prog)
-    known = list(flatten(dataclasses.asdict(config_type())))  # type: ignore[call-overload]
+    known = keys_of(config_type)
     values = parser.get_defaults()
     for source, settings in layers:
         for key, value in flatten(settings).items():

@@ -1,7 +1,7 @@
 """Run the frozen backbone over JPEGs and sentences, in batches."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 
 from crossreel.core import hardware, storage
 from crossreel.core.data import images
@@ -19,6 +20,7 @@ from crossreel.core.parallel import map_ahead, usable_cores
 
 Arrays = dict[str, np.ndarray]
 Jpeg = bytes | memoryview
+Alteration = Callable[[Image.Image], Image.Image]
 Item = TypeVar("Item")
 _FEATURE_VERSION = 1
 _FRAMES_PER_BATCH = {"cpu": 16, "cuda": 256}
@@ -88,8 +90,8 @@ class Encoder:
     def vision(self) -> VisionTower:
         return VisionTower(self.backbone.model, self.backbone.processor, self.taps).to(self.device)
 
-    def pixels(self, jpegs: Sequence[Jpeg]) -> torch.Tensor:
-        pictures = [self.backbone.resize(images.from_jpeg(jpeg)) for jpeg in jpegs]
+    def pixels(self, jpegs: Sequence[Jpeg], alter: Alteration = lambda image: image) -> torch.Tensor:
+        pictures = [self.backbone.resize(alter(images.from_jpeg(jpeg))) for jpeg in jpegs]
         pixels = torch.from_numpy(np.stack(pictures))
         return pixels.pin_memory() if self.device.type == "cuda" else pixels
 
@@ -111,7 +113,7 @@ class Encoder:
             with torch.no_grad(), hardware.autocast(self.device, self.bf16):
                 outputs = [vision(pixels.to(self.device, non_blocking=True)) for pixels in group]
             for output in outputs:
-                rows.extend(zip(*(part.cpu().numpy() for part in output), strict=True))
+                rows.extend(zip(*(part.half().cpu().numpy() for part in output), strict=True))
             while lengths and len(rows) >= lengths[0]:
                 embedding, taps = zip(*[rows.popleft() for _ in range(lengths.popleft())], strict=True)
                 yield {"embedding": np.stack(embedding), "taps": np.stack(taps)}

@@ -1,11 +1,12 @@
 """Pictures as they are stored in shards: small, upright, RGB JPEGs."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageEnhance, ImageOps
 
 MAX_PIXELS = 130_000_000
 MAX_ASPECT_RATIO = 50
@@ -61,3 +62,16 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def random_alteration(rng: np.random.Generator) -> Callable[[Image.Image], Image.Image]:
+    """One crop and one change of light, for all of a video's frames. There is no flip, because
+    queries speak of left and right."""
+    kept, (across, down), gain = rng.uniform(0.8, 1.0), rng.random(2), rng.uniform(0.8, 1.2)
+    left, top = across * (1 - kept), down * (1 - kept)
+
+    def alter(image: Image.Image) -> Image.Image:
+        box = np.array([left, top, left + kept, top + kept]) * (*image.size, *image.size)
+        return ImageEnhance.Brightness(image.crop(tuple(box))).enhance(gain)
+
+    return alter

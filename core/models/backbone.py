@@ -17,8 +17,6 @@ _TWO_TOWER_TYPES = ("clip", "siglip")
 
 
 class FrameFeatures(NamedTuple):
-    """Half precision, as the cache stores them."""
-
     embedding: Tensor
     """[frames, width], of unit length, in the space shared with text."""
     taps: Tensor
@@ -73,7 +71,7 @@ class VisionTower(nn.Module):
         embedding = F.normalize(self.projection(pooled).float(), dim=-1)
         taps = torch.stack(self.tapped, 1) if self.tapped else embedding.new_zeros(len(pixels), 0, 0)
         self.tapped = []
-        return FrameFeatures(embedding.half(), F.layer_norm(taps, taps.shape[-1:]).half())
+        return FrameFeatures(embedding, F.layer_norm(taps, taps.shape[-1:]))
 
 
 class Backbone:

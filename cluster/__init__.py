@@ -1,0 +1,1 @@
+"""How worker processes come to exist. The only package that imports Ray."""

@@ -1,0 +1,74 @@
+"""Samples laid end to end, with no padding between them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class Segments(NamedTuple):
+    """Which sample each packed row belongs to."""
+
+    offsets: Tensor
+    """[samples + 1], int32."""
+    owner: Tensor
+    before: Tensor
+    """For each row, how many rows of its sample precede it."""
+    after: Tensor
+
+    @classmethod
+    def of(cls, lengths: Sequence[int] | np.ndarray) -> "Segments":
+        offsets = offsets_of(lengths).numpy()
+        owner = np.repeat(np.arange(len(lengths)), lengths)
+        rows = np.arange(len(owner))
+        parts = offsets, owner, rows - offsets[owner], offsets[owner + 1] - 1 - rows
+        return cls(*map(torch.from_numpy, parts))
+
+    def shift(self, values: Tensor, by: int) -> Tensor:
+        """Each row's neighbour `by` rows earlier (later, if negative); zero past a sample's ends."""
+        inside = self.before >= by if by > 0 else self.after >= -by
+        return values.roll(by, 0) * inside[:, None]
+
+    def sum(self, values: Tensor) -> Tensor:
+        totals = values.new_zeros(len(self.offsets) - 1, *values.shape[1:])
+        return totals.index_add(0, self.owner, values)
+
+    def mean(self, values: Tensor) -> Tensor:
+        counts = self.offsets.diff().clamp_min(1)
+        return self.sum(values) / counts.view(-1, *[1] * (values.ndim - 1))
+
+    def max(self, values: Tensor) -> Tensor:
+        owner = self.owner.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+        peaks = values.new_zeros(len(self.offsets) - 1, *values.shape[1:])
+        return peaks.scatter_reduce(0, owner, values, "amax", include_self=False)
+
+
+def offsets_of(lengths: Sequence[int] | np.ndarray) -> Tensor:
+    return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
+
+
+def bucket(size: int, per_doubling: int) -> int:
+    """Round up to one of a few sizes. Matrix libraries and CUDA graphs prepare each shape once."""
+    step = max(8, (1 << max(size - 1, 1).bit_length() - 1) // per_doubling)
+    return -(-size // step) * step
+
+
+def pack(arrays: Sequence[np.ndarray], rows: int | None = None) -> Tensor:
+    """The arrays end to end, then zeros up to `rows`."""
+    used = sum(map(len, arrays))
+    packed = np.empty((rows or used, *arrays[0].shape[1:]), arrays[0].dtype)
+    np.concatenate(arrays, out=packed[:used])
+    packed[used:] = 0
+    return torch.from_numpy(packed)
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    """Copy nested tensors without waiting for the device."""
+    if device.type == "cpu":
+        return batch
+    return tree_map_only(
+        Tensor, lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch
+    )

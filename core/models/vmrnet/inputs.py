@@ -1,0 +1,87 @@
+"""A packed batch of (video, query) pairs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crossreel.core.models.packing import Segments, bucket, offsets_of, pack
+from crossreel.core.models.vmrnet.config import ModelConfig
+
+NO_VIDEO = -1
+
+
+@dataclass
+class Pair:
+    video: Mapping[str, np.ndarray]
+    """`embedding` and `taps` from the backbone, or `pixels` for the model's own image tower."""
+    text: Mapping[str, np.ndarray]
+    """`embedding` and `tokens`."""
+    video_number: int = NO_VIDEO
+    """Its number among the training videos, while training."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.video.values())))
+
+
+class Inputs(NamedTuple):
+    """One filler sample follows the real ones, and brings the rows up to a bucket's size."""
+
+    frames: dict[str, Tensor]
+    videos: Segments
+    video_numbers: Tensor
+    texts: Tensor
+    chunks: Segments
+    """The stretches of frames that attend to each other. Each has its own copy of its tokens."""
+    tokens: Tensor
+    token_offsets: Tensor
+    mean_tokens: Tensor
+
+
+def collate(pairs: Sequence[Pair], config: ModelConfig, few_shapes: bool = False) -> Inputs:
+    """`few_shapes` pads further, so that an epoch needs few CUDA graphs."""
+    lengths = [len(pair) for pair in pairs]
+    rows = bucket(sum(lengths) + 1, 4 if few_shapes else 32)
+    lengths.append(rows - sum(lengths))
+    chunks = [_even_chunks(length, config.context) for length in lengths]
+    tokens = [pair.text["tokens"] for pair, own in zip(pairs, chunks, strict=False) for _ in own]
+    chunk_lengths = [length for own in chunks for length in own]
+    slots = bucket(len(chunk_lengths), 1) if few_shapes else len(chunk_lengths)
+    token_rows = bucket(sum(map(len, tokens)), 1 if few_shapes else 4)
+    token_offsets = offsets_of([*map(len, tokens), *[0] * (slots - len(tokens))])
+    token_offsets[-1] = token_rows
+    packed_tokens = pack(tokens, token_rows)
+    token_segments = Segments.of(token_offsets.diff().numpy())
+    return Inputs(
+        _frames(pairs, rows, config.vtemo_layers),
+        Segments.of(lengths),
+        torch.tensor([*(pair.video_number for pair in pairs), NO_VIDEO]),
+        pack([pair.text["embedding"][None] for pair in pairs], len(lengths)),
+        Segments.of(chunk_lengths + [0] * (slots - len(chunk_lengths))),
+        packed_tokens,
+        token_offsets,
+        token_segments.mean(packed_tokens.float()),
+    )
+
+
+def _even_chunks(length: int, most: int) -> list[int]:
+    count = -(-length // most)
+    return [length // count + (number < length % count) for number in range(count)]
+
+
+def _frames(pairs: Sequence[Pair], rows: int, taps: int) -> dict[str, Tensor]:
+    videos = [pair.video for pair in pairs]
+    if "pixels" not in videos[0]:
+        first_tap = videos[0]["taps"].shape[1] - taps
+        return {
+            "embedding": pack([video["embedding"] for video in videos], rows),
+            "taps": pack([video["taps"][:, first_tap:] for video in videos], rows),
+        }
+    # The image tower is most of the work, so a video that several queries share is there once.
+    distinct = {id(video): video["pixels"] for video in videos}
+    starts = dict(zip(distinct, offsets_of([*map(len, distinct.values())]).tolist(), strict=False))
+    source = [starts[id(video)] + np.arange(len(video["pixels"])) for video in videos]
+    return {"pixels": pack(list(distinct.values())), "source": pack(source, rows)}

@@ -1,0 +1,1 @@
+"""The one training loop. The only package that imports DeepSpeed."""

@@ -1,0 +1,112 @@
+"""Settings that every trainer has."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from crossreel.cluster.launch import ClusterConfig
+from crossreel.core.data.backbone_files import DEFAULT_BACKBONE
+from crossreel.core.data.encoder import FeatureConfig
+from crossreel.core.errors import require
+from crossreel.core.hardware import Precision
+
+
+@dataclass
+class OptimizerConfig:
+    """Adam and its schedule.
+
+    Args:
+        name: adam adds the decay to the gradient, as the papers do; adamw decouples it.
+        lr: The peak learning rate.
+        weight_decay: Applies to all trained parameters.
+        clip: The largest gradient norm; 0 for no clipping.
+        schedule: cosine warms up, then falls to zero. plateau shrinks by 1% an epoch, and halves
+            after three epochs with no better validation score.
+    """
+
+    name: Literal["adam", "adamw"] = "adamw"
+    lr: float = 1e-3
+    weight_decay: float = 1e-4
+    clip: float = 1.0
+    schedule: Literal["cosine", "constant", "plateau"] = "cosine"
+
+    def __post_init__(self) -> None:
+        require(self.lr > 0, "optimizer.lr must be above 0.")
+        require(min(self.weight_decay, self.clip) >= 0, "Decay and clip cannot be negative.")
+
+
+@dataclass
+class EngineConfig:
+    """How a step is computed. None of it changes the objective.
+
+    Args:
+        zero: DeepSpeed's ZeRO stage.
+        precision: auto is bf16 on hardware that has it, else fp32. Weights stay in fp32.
+        accumulation: Forward passes a step on each worker, to save memory.
+        compile: Run the model through torch.compile, with CUDA graphs on a GPU.
+        log_every: Steps between lines of metrics.jsonl. Each epoch's end gets one too.
+    """
+
+    zero: Literal[0, 1, 2, 3] = 0
+    precision: Precision = "auto"
+    accumulation: int = 1
+    compile: bool = False
+    log_every: int = 20
+
+    def __post_init__(self) -> None:
+        require(self.accumulation >= 1, "engine.accumulation must be at least 1.")
+        require(self.log_every >= 1, "engine.log_every must be at least 1.")
+        require(not (self.compile and self.zero == 3), "engine.compile needs engine.zero below 3.")
+
+
+@dataclass
+class CheckpointConfig:
+    """When to save. The end of training, SIGTERM and Ctrl-C save too.
+
+    Args:
+        every_minutes: Time between checkpoints.
+        every_steps: Also save at multiples of this step.
+        keep: How many of the latest to keep. The best model is kept besides, in RUN/model.
+    """
+
+    every_minutes: float = 2.0
+    every_steps: int | None = None
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        require(self.keep >= 1, "checkpoint.keep must be at least 1.")
+
+
+@dataclass
+class RunConfig:
+    """A training run.
+
+    Args:
+        data: Folder or URL made by `crossreel prepare`. Default: a small generated set.
+        run: Folder or URL for the results. Default: a new folder under runs/.
+        backbone: Hugging Face id or folder of the frozen model.
+        init_from: Start from the weights of this run or saved model.
+        workers: Processes to train on. Default: every GPU, or one.
+        epochs: Passes over the training split.
+        batch_size: Samples a step, over all workers.
+        seed: Decides the initial weights, the order of samples and dropout.
+    """
+
+    data: str | None = None
+    run: str | None = None
+    backbone: str = DEFAULT_BACKBONE
+    init_from: str | None = None
+    workers: int | None = None
+    epochs: int = 20
+    batch_size: int = 32
+    seed: int = 0
+    features: FeatureConfig = field(default_factory=FeatureConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+
+    def __post_init__(self) -> None:
+        require(self.epochs >= 1, "--epochs must be at least 1.")
+        require(self.batch_size >= 1, "--batch_size must be at least 1.")
+        require(0 <= self.seed < 2**63, "--seed must be from 0 to 2^63 - 1.")
+        require(self.workers is None or self.workers >= 1, "--workers must be at least 1.")

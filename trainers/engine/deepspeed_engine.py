@@ -1,0 +1,158 @@
+"""One optimiser step through DeepSpeed, and its state in a form that no partitioning affects."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from crossreel.core import hardware
+from crossreel.core.inference.saved_model import learned_names
+from crossreel.core.world import World
+from crossreel.trainers.engine.config import RunConfig
+
+Losses = Callable[[Any, Any], dict[str, Tensor]]
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    with redirect_stdout(sys.stderr):
+        import deepspeed
+    # Or it compiles a shared-memory extension, which takes a minute and a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    return deepspeed
+
+
+class Objective(nn.Module):
+    """The model and its losses as one module. Autocast lives here: DeepSpeed turns an outer one
+    off, and its own would reduce gradients in bf16."""
+
+    def __init__(self, model: nn.Module, losses: Losses, config: RunConfig, world: World) -> None:
+        super().__init__()
+        self.model, self.device = model, world.device
+        self.bf16 = hardware.uses_bf16(config.engine.precision, world.device)
+        self.losses = losses
+        if config.engine.compile:
+            # A replayed graph overwrites its outputs, the gradients that accumulation adds to.
+            replay = world.device.type == "cuda" and config.engine.accumulation == 1
+            self.losses = torch.compile(losses, mode="reduce-overhead" if replay else None)
+
+    def forward(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        with hardware.autocast(self.device, self.bf16):
+            terms = self.losses(self.model, batch)
+        total = torch.stack(list(terms.values())).sum()
+        return total, {name: term.detach() for name, term in terms.items()}
+
+
+class Engine:
+    def __init__(
+        self, model: nn.Module, trains: str, losses: Losses, config: RunConfig, world: World
+    ) -> None:
+        self.world, self.zero, self.passes = world, config.engine.zero, config.engine.accumulation
+        self.model = model.to(world.device).train()
+        state, self.trained = model.state_dict(), {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and name.startswith(trains):
+                self.trained[name] = parameter
+        # Weights that other phases train are copied before ZeRO 3 partitions them.
+        buffers = dict(model.named_buffers())
+        self._others = {
+            name: buffers[name] if name in buffers else state[name].clone()
+            for name in learned_names(model)
+            if name not in self.trained
+        }
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in self.trained)
+
+        self.adam = torch.optim.Adam(
+            self.trained.values(),
+            config.optimizer.lr,
+            weight_decay=config.optimizer.weight_decay,
+            decoupled_weight_decay=config.optimizer.name == "adamw",
+            fused=True,
+        )
+        self._deepspeed = _import_deepspeed(world.device)
+        with redirect_stdout(sys.stderr):
+            self._engine, *_ = self._deepspeed.initialize(
+                model=Objective(model, losses, config, world),
+                optimizer=self.adam,
+                config=_deepspeed_config(config),
+            )
+
+    def step(self, batches: Sequence[Any], rate: float) -> dict[str, Tensor]:
+        """Update the weights. Returns this worker's part of each loss term, still on the device."""
+        for group in self._engine.optimizer.param_groups:
+            group["lr"] = rate
+        totals: dict[str, Tensor] = {}
+        for batch in batches:
+            loss, terms = self._engine(batch)
+            # The parts are meant to be summed, and DeepSpeed averages over workers.
+            self._engine.backward(loss * self.world.size, scale_wrt_gas=False)
+            self._engine.step()
+            totals = {name: totals.get(name, 0) + term for name, term in terms.items()}
+        return totals
+
+    def weights(self) -> dict[str, Tensor]:
+        """Whole weights and buffers. All workers must call this together."""
+        whole = self._deepspeed.utils.safe_get_full_fp32_param
+        return self._others | {
+            name: (whole(parameter) if self.zero == 3 else parameter).detach()
+            for name, parameter in self.trained.items()
+        }
+
+    def moments(self) -> dict[str, Tensor]:
+        """Adam's whole state. All workers must call this together."""
+        whole = self._deepspeed.utils.safe_get_full_optimizer_state
+        return {
+            f"{key}/{name}": whole(parameter, key) if self.zero else self.adam.state[parameter][key]
+            for name, parameter in self.trained.items()
+            for key in _MOMENTS
+        }
+
+    def restore(self, moments: Mapping[str, Tensor], steps: int, batches: Sequence[Any]) -> None:
+        """Load Adam's state. It exists only after a step, so take one at rate zero."""
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        self.step(batches, rate=0.0)
+        self.model.load_state_dict(buffers, strict=False)
+        for state in self.adam.state.values():
+            if "step" in state:
+                state["step"].fill_(steps)
+        for name, parameter in self.trained.items():
+            for key in _MOMENTS:
+                self._set_moment(parameter, key, moments[f"{key}/{name}"].to(self.world.device))
+
+    def _set_moment(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
+        if self.zero == 0:
+            self.adam.state[parameter][key].copy_(value)
+        elif self.zero < 3:
+            self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value, key)
+        else:  # the call above fails when the size is no multiple of the worker count
+            padded = F.pad(value.flatten(), (0, -value.numel() % self.world.size))
+            part = padded.view(self.world.size, -1)[self.world.rank]
+            self._deepspeed.utils.safe_set_local_optimizer_state(parameter, part, key)
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+
+def _deepspeed_config(config: RunConfig) -> dict[str, Any]:
+    bucket = 1 << 24  # elements; the default would set 2 GB aside
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # used only for DeepSpeed's own counters
+        "gradient_accumulation_steps": config.engine.accumulation,
+        "gradient_clipping": config.optimizer.clip,
+        "zero_optimization": {
+            "stage": config.engine.zero,
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+        },
+        "zero_allow_untested_optimizer": True,
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU in every step
+    }

@@ -1,0 +1,123 @@
+"""RUN: claimed by one run, and continued only by the same one."""
+
+import dataclasses
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from crossreel.core import settings, storage
+from crossreel.core.errors import UserError, require
+from crossreel.core.storage import Location
+from crossreel.trainers.engine.config import RunConfig
+
+CONFIG, RESULTS = "config.yaml", "results.json"
+_RECORD, _LOCK = "run.json", ".lock"
+_FORMAT = storage.Format("crossreel run", 1, "Choose another --run.")
+# These decide where and how fast, not what is learned. The data and the backbone are compared
+# by content, so they may move.
+_FREE = ("run", "data", "backbone", "workers", "engine.", "checkpoint.", "cluster.", "features.cache")
+_FREE += ("features.revision", "features.precision")
+_FREE_ON_REQUEST = ("epochs", "optimizer.", "loss.")
+
+
+def saved_settings(run: Location) -> dict[str, Any]:
+    require(storage.exists(run / CONFIG), f"{run} holds no run to resume. Check --run.")
+    return settings.parse_yaml(storage.read_bytes(run / CONFIG).decode(), run / CONFIG)
+
+
+@contextmanager
+def locked(run: Location) -> Iterator[None]:
+    """Refuse a folder that holds anything but a run, or a run that is in progress."""
+    names = set(storage.names_in(run)) - {_LOCK}
+    require(
+        not names or _RECORD in names,
+        f"{run} already holds files, and is never overwritten. Choose another --run.",
+    )
+    if not isinstance(run, Path):  # object stores have no locks
+        yield
+        return
+    lock = filelock.FileLock(run / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise UserError(f"{run} is being trained now. Stop that, or choose another --run.") from error
+    except OSError as error:
+        raise UserError(f"Cannot write {run}: {error.strerror}. Choose another --run.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def claim(run: Location, kind: str, config: RunConfig, resume: bool) -> str:
+    """Record the run, or check that it continues the one there. Returns this launch's token."""
+    current = settings.flatten(dataclasses.asdict(config))
+    record: dict[str, Any] = {"kind": kind, "inputs": None}
+    if storage.exists(run / _RECORD):
+        before = _FORMAT.read(run / _RECORD)
+        if before["inputs"] is not None:  # otherwise it failed before training, and holds nothing
+            _check_continues(run, before, kind, current, resume)
+            record = before
+    token = uuid.uuid4().hex
+    _FORMAT.write(run / _RECORD, {**record, "settings": current, "launch": token})
+    return token
+
+
+def _check_continues(
+    run: Location, before: dict[str, Any], kind: str, current: dict[str, Any], resume: bool
+) -> None:
+    require(before["kind"] == kind, f"{run} holds a {before['kind']} run. Choose another --run.")
+    free = _FREE + _FREE_ON_REQUEST * resume
+    changes = [
+        f"{key} was {value} and is now {current[key]}"
+        for key, value in before["settings"].items()
+        if key in current and current[key] != value and not key.startswith(free)
+    ]
+    require(
+        not changes,
+        f"{run} holds a run with other settings, and is never overwritten: {'; '.join(changes)}. "
+        "Choose another --run. With --resume, the epochs, optimizer and loss weights may change.",
+    )
+    require(
+        resume or not storage.exists(run / RESULTS),
+        f"{run} holds a finished run, and is never overwritten. Choose another --run, or train it "
+        "further with --resume and more --epochs.",
+    )
+    require(
+        current["epochs"] >= before["settings"]["epochs"],
+        f"{run} was started for {before['settings']['epochs']} epochs. --epochs can only rise.",
+    )
+
+
+def check_visible(run: Location, token: str) -> None:
+    """On each worker: is this the folder that the driver wrote to?"""
+    require(
+        storage.exists(run / _RECORD) and _FORMAT.read(run / _RECORD)["launch"] == token,
+        unshared(run, "--run"),
+    )
+
+
+def unshared(folder: Location, flag: str) -> str:
+    return (
+        f"The node {socket.gethostname()} does not share {folder} with the driver. Give {flag} a "
+        "folder that every node mounts at the same path, or an object store's URL (s3://, gs://)."
+    )
+
+
+def check_inputs(run: Location, inputs: dict[str, str], config: RunConfig, record: bool) -> None:
+    """Check that what the run trains on has not changed. With `record`, the run is bound to it."""
+    fields = _FORMAT.read(run / _RECORD)
+    for name, before in (fields["inputs"] or {}).items():
+        require(
+            inputs.get(name) == before,
+            f"{run} was trained with another {name}: its fingerprint was {before[:12]} and is now "
+            f"{inputs.get(name, 'none')[:12]}. Give the original --{name.split()[0]}, or choose another --run.",
+        )
+    if record:
+        _FORMAT.write(run / _RECORD, {**fields, "inputs": inputs})
+        storage.write_bytes(run / CONFIG, settings.to_yaml(config).encode())

@@ -1,0 +1,23 @@
+"""The learning rate, as a function of where training stands, so that it needs no saved state."""
+
+import math
+from collections.abc import Sequence
+
+from crossreel.trainers.engine.config import OptimizerConfig
+
+_WARM_UP_FRACTION = 0.05
+_PATIENCE = 3
+
+
+def learning_rate(config: OptimizerConfig, step: int, steps: int, scores: Sequence[float]) -> float:
+    """`scores` holds the validation score of each finished epoch."""
+    if config.schedule == "cosine":
+        warm_up = min(1.0, (step + 1) / (_WARM_UP_FRACTION * steps))
+        return config.lr * warm_up * (1 + math.cos(math.pi * step / steps)) / 2
+    rate = config.lr
+    if config.schedule == "plateau":
+        best, stalled = -math.inf, 0
+        for score in scores:
+            best, stalled = max(best, score), 0 if score > best else stalled + 1
+            rate *= 0.99 * (0.5 if stalled and stalled % _PATIENCE == 0 else 1.0)
+    return rate

@@ -1,0 +1,174 @@
+"""From a trainer's settings to its results: what the driver does, and what each worker does."""
+
+import dataclasses
+import importlib
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from crossreel.cluster import environment
+from crossreel.cluster.launch import StopRequest, launch
+from crossreel.core import settings, storage
+from crossreel.core.data.backbone_files import DEFAULT_BACKBONE
+from crossreel.core.errors import exit_on_user_error, require, suggestion
+from crossreel.core.progress import say
+from crossreel.core.storage import Location
+from crossreel.core.world import World
+from crossreel.trainers import TASKS
+from crossreel.trainers.engine import run_folder
+from crossreel.trainers.engine.config import RunConfig
+from crossreel.trainers.engine.loop import Loop
+from crossreel.trainers.engine.task import Task
+
+
+def task_type(name: str) -> type[Task]:
+    require(name in TASKS, f"No model '{name}'.{suggestion(name, TASKS)} Choose from {', '.join(TASKS)}.")
+    return getattr(importlib.import_module(f"crossreel.trainers.{name}"), TASKS[name])
+
+
+def main(name: str, arguments: Sequence[str] | None = None) -> None:
+    with exit_on_user_error():
+        flags = parse_flags(name, sys.argv[1:] if arguments is None else arguments)
+        train(name, flags.pop("config", []), flags.pop("resume", False), flags)
+
+
+def parse_flags(name: str, arguments: Sequence[str]) -> dict[str, Any]:
+    """The flags that were given, as text. `train` reads them by type, after the config files."""
+    documented = settings.parser_for(task_type(name).config_type, f"crossreel train {name}")
+    plain = settings.Parser(prog=documented.prog, add_help=False, allow_abbrev=False)
+    for parser in (documented, plain):
+        parser.add_argument("--config", metavar="YAML", action="append", help="Settings; flags override them.")
+        parser.add_argument("--resume", action="store_true", help="Go on with --run, from its own settings.")
+    arguments = documented.spell_flags(arguments)
+    if {"-h", "--help"} & set(arguments):
+        documented.parse_args(["--help"])
+    for key in settings.keys_of(task_type(name).config_type):
+        plain.add_argument(f"--{key}", nargs="?", const="true")
+    return settings.flatten(plain.parse_args(arguments, defaults=False).as_dict())
+
+
+def train(
+    name: str, config_files: Sequence[str | Path], resume: bool, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the content of RUN/results.json, and the `run` folder."""
+    task = task_type(name)
+    layers: list[tuple[object, Mapping[str, Any]]]
+    layers = [(file, settings.read_yaml(Path(file))) for file in config_files]
+    layers.append(("The options", overrides))
+    build = partial(settings.build, task.config_type, prog=f"crossreel train {name}")
+    config = build(layers)
+    require(config.run or not resume, "--resume needs the --run to go on with.")
+    run = environment.lasting(config.run or f"runs/{name}-{_run_name()}")
+    if resume:
+        config = build([(run / run_folder.CONFIG, run_folder.saved_settings(run)), *layers])
+    elif config.data is None:
+        config = build([("The demo", task.demo_settings), *layers])
+    require(
+        not task.couples_samples or config.engine.accumulation == 1,
+        f"The losses of {name} compare all of a batch's samples, so accumulation would change "
+        "them. Add workers, or lower --batch_size.",
+    )
+    config = _with_absolute_paths(config, run)
+
+    if environment.under_torchrun():  # there is no driver, so the first worker does its part
+        work = partial(_work_without_driver, name, config, resume)
+        results = launch(work, config.workers, config.cluster)
+    else:
+        with run_folder.locked(run):
+            token = _set_up(task, config, resume)
+            results = launch(partial(_work, name, config, token), config.workers, config.cluster)
+    return {**results, "run": str(run)}
+
+
+def _run_name() -> str:
+    require(not environment.under_torchrun(), "Under torchrun, give every worker the same --run.")
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def _demo_folder(run: Location) -> Location:
+    return run / "demo"
+
+
+def _with_absolute_paths(config: RunConfig, run: Location) -> RunConfig:
+    """Workers have other working directories."""
+
+    def absolute(name: str | None) -> str | None:
+        return name and str(storage.locate(name))
+
+    data, backbone = absolute(config.data), config.backbone
+    if data is None:
+        data = str(_demo_folder(run) / "data")
+        if backbone == DEFAULT_BACKBONE:
+            backbone = str(_demo_folder(run) / "backbone")
+    if Path(backbone).is_dir():
+        backbone = str(storage.locate(backbone))
+    features = dataclasses.replace(config.features, cache=absolute(config.features.cache))
+    paths: dict[str, Any] = {"run": str(run), "data": data, "init_from": absolute(config.init_from)}
+    return dataclasses.replace(config, backbone=backbone, features=features, **paths)
+
+
+def _set_up(task: type[Task], config: RunConfig, resume: bool) -> str:
+    run, data = storage.locate(config.run or ""), storage.locate(config.data or "")
+    demo = _demo_folder(run)
+    if data != demo / "data":
+        task.open_data(config)  # a mistake here should not wait for a cluster to start
+    token = run_folder.claim(run, task.name, config, resume)
+    if data == demo / "data" and not storage.exists(demo / "complete"):
+        say("No --data was given, so a small set is generated.")
+        with tempfile.TemporaryDirectory() as scratch:
+            task.generate_demo(Path(scratch))
+            storage.copy_files(Path(scratch), demo)
+        storage.write_bytes(demo / "complete", b"")
+    say(f"Training into {run}")
+    return token
+
+
+def _work_without_driver(
+    name: str, config: RunConfig, resume: bool, world: World, stop: StopRequest
+) -> dict[str, Any]:
+    with ExitStack() as held:
+
+        def set_up() -> str:
+            held.enter_context(run_folder.locked(storage.locate(config.run or "")))
+            return _set_up(task_type(name), config, resume)
+
+        return _work(name, config, world.on_leader(set_up), world, stop)
+
+
+def _work(name: str, config: RunConfig, token: str, world: World, stop: StopRequest) -> dict[str, Any]:
+    started = time.perf_counter()
+    run, data = storage.locate(config.run or ""), storage.locate(config.data or "")
+    tasks: list[Task] = []
+
+    def open_task() -> None:
+        run_folder.check_visible(run, token)
+        require(storage.names_in(data), run_folder.unshared(data, "--data"))
+        tasks.append(task_type(name)(config, world))
+        tasks[0].inputs()  # finds the backbone, which may fail on one node only
+
+    world.together(open_task)
+    task = tasks[0]
+    world.on_leader(lambda: run_folder.check_inputs(run, task.inputs(), config, record=False))
+    task.prepare()
+    seconds_preparing = time.perf_counter() - started
+    loop = Loop(task, run, stop)
+    world.on_leader(lambda: run_folder.check_inputs(run, task.inputs(), config, record=True))
+    loop.position.spend("set-up and backbone", seconds_preparing)
+    model = loop.train()
+    results = {split: metrics for split in ("val", "test") if (metrics := loop.evaluate(split))}
+    task.finish(model, run, results)
+
+    def conclude() -> None:
+        storage.write_json(run / run_folder.RESULTS, results)
+        for split, metrics in results.items():
+            say(f"Best model, {split}: {task.summary(metrics)}")
+        say(f"Saved {run / 'model'}")
+
+    world.on_leader(conclude)
+    return results

@@ -1,0 +1,205 @@
+"""Train VMRNet, which finds the moment of a video that a sentence describes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crossreel.core import storage
+from crossreel.core.data import generated_videos, images
+from crossreel.core.data.annotations import Query, parse_queries
+from crossreel.core.data.batch_plan import Share
+from crossreel.core.data.encoder import Arrays, batched
+from crossreel.core.data.frame_shards import Sampling, decode_here, stored_jpegs
+from crossreel.core.data.prepare_moments import prepare_moments
+from crossreel.core.errors import require
+from crossreel.core.inference.moment_predictor import MomentPredictor
+from crossreel.core.metrics.evaluate import MISS, Prediction, score, submission
+from crossreel.core.models.backbone import VisionTower
+from crossreel.core.models.vmrnet import losses
+from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig, Widths
+from crossreel.core.models.vmrnet.heads import HEADS, Targets
+from crossreel.core.models.vmrnet.inputs import NO_VIDEO, Inputs, Pair, collate
+from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.storage import Location
+from crossreel.trainers.engine.config import RunConfig
+from crossreel.trainers.engine.task import Task
+
+_BANK_SIZE = 1024
+
+
+@dataclass
+class VMRNetConfig(RunConfig):
+    """Train VMRNet.
+
+    Args:
+        stream: Run the image tower in every step, in place of caching its features.
+        augment: Crop and relight the training frames at random. Implies streaming.
+    """
+
+    stream: bool = False
+    augment: bool = False
+    model: ModelConfig = field(default_factory=ModelConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+
+    @property
+    def streams(self) -> bool:
+        return self.stream or self.augment or self.model.unfrozen_layers > 0
+
+
+class MomentTask(Task[VMRNetConfig]):
+    name, config_type, data_kind = "vmrnet", VMRNetConfig, "moments"
+    demo_settings: ClassVar[dict[str, Any]] = {
+        "epochs": 12,
+        "optimizer.lr": 3e-3,
+        "model": {"width": 64, "vtemo_width": 64, "heads": 2, "decoder_layers": 1}
+        | {"dropout": 0.0, "video_dropout": 0.0, "text_dropout": 0.0},
+    }
+
+    @staticmethod
+    def generate_demo(folder: Path) -> None:
+        generated_videos.write_backbone(folder / "backbone")
+        splits = generated_videos.write_moment_set(folder, {"train": 300, "val": 30, "test": 30})
+        prepare_moments(folder / "videos", splits, folder / "data", Sampling(1.0), 0, decode_here)
+
+    def prepare(self) -> None:
+        self.encoder.backbone.require_text_tower()
+        require(
+            self.config.model.vtemo_layers <= len(self.encoder.taps),
+            "Each VTEMo layer needs a tapped layer. Add to features.taps, or lower model.vtemo_layers.",
+        )
+        self.fps, self.frames = self.data.manifest["sampling"]["fps"], self.data.shards
+        self.queries = {
+            split: parse_queries(Path(split), self.data.text(split)) for split in self.data.splits
+        }
+        self.train = [
+            query
+            for query in self.queries["train"]
+            if query.video in self.frames.entries and query.usable_windows(self.duration(query))
+        ]
+        require(self.train, f"{self.data.folder} has no training window inside a readable video.")
+        self.costs = np.array([self.frames.entries[q.video].facts["frames"] for q in self.train])
+        self.moments = np.array([len(q.usable_windows(self.duration(q))) for q in self.train])
+        videos = sorted({query.video for query in self.train})
+        self.video_numbers = {video: number for number, video in enumerate(videos)}
+
+        cache = self.feature_cache
+        self.texts = cache.texts(query.text for split in self.queries.values() for query in split)
+        self.features = None if self.config.streams else cache.videos(self.frames)
+        self.bank = self.train[:: -(-len(self.train) // _BANK_SIZE)]
+        self.widths = self._measure_widths(self.train[0])
+
+    def duration(self, query: Query) -> float:
+        return self.frames.entries[query.video].facts["duration"]
+
+    def _measure_widths(self, query: Query) -> Widths:
+        if self.features:
+            video = self.features.read_arrays([query.video])[0]
+        else:
+            video = next(self.encoder.encode_videos([stored_jpegs(self.frames, query.video)[:1]]))
+        tokens = self.texts.read_arrays([query.text])[0]["tokens"]
+        return Widths(video["embedding"].shape[1], video["taps"].shape[2], tokens.shape[1], len(self.bank))
+
+    def build_model(self) -> VMRNet:
+        model = VMRNet(self.config.model, self.widths)
+        if self.config.streams:
+            backbone = self.encoder.backbone
+            model.vision = VisionTower(backbone.load_model(), backbone.processor, self.encoder.taps)
+            model.vision.unfreeze_top(self.config.model.unfrozen_layers)
+        if self.config.model.alignment:
+            texts = self.texts.read_arrays([query.text for query in self.bank])
+            model.alignment.bank[:] = torch.from_numpy(np.stack([t["embedding"] for t in texts]))
+            model.alignment.bank_videos[:] = torch.tensor([self.video_numbers[q.video] for q in self.bank])
+        return model
+
+    def _pixels(self, video: str, epoch: int | None) -> Arrays:
+        jpegs = stored_jpegs(self.frames, video)
+        if epoch is None or not self.config.augment:
+            return {"pixels": self.encoder.pixels(jpegs).numpy()}
+        rng = np.random.default_rng([self.config.seed, epoch, self.video_numbers[video]])
+        return {"pixels": self.encoder.pixels(jpegs, images.random_alteration(rng)).numpy()}
+
+    def pairs(self, queries: Sequence[Query], epoch: int | None = None) -> list[Pair]:
+        """Give `epoch` for training."""
+        names = [query.video for query in queries]
+        if self.features:
+            videos = self.features.read_arrays(names)
+        else:
+            pixels = {name: self._pixels(name, epoch) for name in set(names)}
+            videos = [pixels[name] for name in names]
+        texts = self.texts.read_arrays([query.text for query in queries])
+        numbers = [NO_VIDEO if epoch is None else self.video_numbers[name] for name in names]
+        return list(map(Pair, videos, texts, numbers))
+
+    def load(self, share: Share) -> tuple[Inputs, Targets]:
+        # A worker with no samples must still step, so it takes one and gives it no weight.
+        weight = 1.0 if len(share.samples) else 0.0
+        queries = [self.train[sample] for sample in (share.samples if weight else share.batch[:1])]
+        pairs = self.pairs(queries, share.epoch)
+        inputs = collate(pairs, self.config.model, few_shapes=self.config.engine.compile)
+        head = HEADS[self.config.model.head]
+        targets = [
+            losses.sample_targets(head, query, len(pair), self.duration(query), self.fps)
+            for query, pair in zip(queries, pairs, strict=True)
+        ]
+        moments, frames = self.moments[share.batch].sum(), self.costs[share.batch].sum()
+        rows = len(inputs.videos.owner)
+        return inputs, losses.collate_targets(targets, rows, weight / moments, weight / frames)
+
+    def losses(self, model: VMRNet, batch: tuple[Inputs, Targets], phase: str) -> dict[str, Tensor]:
+        return losses.losses(model, *batch, self.config.loss)
+
+    def flops(self, model: VMRNet, samples: np.ndarray, phase: str) -> float:
+        return model.flops(torch.from_numpy(self.costs[samples]))
+
+    def predict(self, model: VMRNet | None, split: str) -> list[Prediction]:
+        """Every query once, over all workers. One whose video was skipped is a miss."""
+        queries = self.queries[split]
+        readable = [row for row, query in enumerate(queries) if query.video in self.frames.entries]
+        readable.sort(key=lambda row: (self.duration(queries[row]), queries[row].video))
+        mine = np.array_split(np.array(readable, dtype=int), self.world.size)[self.world.rank].tolist()
+
+        def pairs() -> Iterator[tuple[Pair, float]]:
+            for group in batched((queries[row] for row in mine), 32):
+                yield from zip(self.pairs(group), map(self.duration, group), strict=True)
+
+        predictor = MomentPredictor(model, self.fps, self.world.device)
+        parts = self.world.together(lambda: dict(zip(mine, predictor.predict(pairs()), strict=True)))
+        found = {row: prediction for part in parts for row, prediction in part.items()}
+        return [found.get(row, MISS) for row in range(len(queries))]
+
+    def evaluate(self, model: VMRNet, split: str) -> dict[str, float]:
+        return score(self.queries[split], self.predict(model, split))
+
+    def score(self, metrics: dict[str, float]) -> float:
+        return metrics["MR-full-mAP"] + metrics["MR-full-R1@0.5"] + metrics["MR-full-R1@0.7"]
+
+    def summary(self, metrics: dict[str, float]) -> str:
+        names = ("R1@0.5", "R1@0.7", "mAP")
+        return "  ".join(f"{name} {metrics[f'MR-full-{name}']:.1f}" for name in names)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "model": asdict(self.config.model),
+            "widths": asdict(self.widths),
+            "sampling": self.data.manifest["sampling"],
+        }
+
+    def finish(self, model: VMRNet, run: Location, results: dict[str, Any]) -> str:
+        files = {
+            run / f"predictions_{split}.jsonl": submission(self.queries[split], self.predict(model, split))
+            for split in self.data.splits
+            if split != "train"
+        }
+        self.world.on_leader(lambda: [storage.write_bytes(*file) for file in files.items()])
+        return ""
+
+
+if __name__ == "__main__":
+    from crossreel.trainers.engine.script import main
+
+    main("vmrnet")
