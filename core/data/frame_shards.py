@@ -49,7 +49,7 @@ Decoder = Callable[[Sequence[ShardJob], Progress], Iterator[ShardJob]]
 """Writes the jobs' shards, and yields each job once it is done."""
 
 
-def decode_here(jobs: Sequence[ShardJob], progress: Progress) -> Iterator[ShardJob]:
+def decode_here(jobs: Sequence[ShardJob], progress: Progress, threads: int = 0) -> Iterator[ShardJob]:
     def decode(task: tuple[ShardJob, str]) -> images.Frames | str:
         job, file = task
         try:
@@ -66,8 +66,9 @@ def decode_here(jobs: Sequence[ShardJob], progress: Progress) -> Iterator[ShardJ
                 yield _frame_sample(file, frames)
 
     # One stream across all the shards, so that no core idles at the end of each.
+    threads = threads or usable_cores()
     tasks = ((job, file) for job in jobs for file in job.files)
-    decoded = map_ahead(decode, tasks, usable_cores(), ahead=4 * usable_cores())
+    decoded = map_ahead(decode, tasks, threads, ahead=4 * threads)
     for job in jobs:
         skipped: dict[str, str] = {}
         shards.write_shard(job.shard, samples(job, skipped), skipped)

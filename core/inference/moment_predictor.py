@@ -14,12 +14,12 @@ from crossreel.core.models.packing import move
 from crossreel.core.models.vmrnet import alignment
 from crossreel.core.models.vmrnet.config import ModelConfig
 from crossreel.core.models.vmrnet.decode import decode
-from crossreel.core.models.vmrnet.heads import HEADS
+from crossreel.core.models.vmrnet.heads import BoundaryHead
 from crossreel.core.models.vmrnet.inputs import Inputs, Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
 
 _FRAMES_PER_BATCH = {"cpu": 2048, "cuda": 16384}
-_ZERO_SHOT = ModelConfig(vtemo_layers=0, head="boundaries")
+_ZERO_SHOT = ModelConfig(vtemo_layers=0)
 
 
 @dataclass
@@ -47,8 +47,13 @@ class MomentPredictor:
         pairs, durations = zip(*batch, strict=True)
         config = self.model.config if self.model else _ZERO_SHOT
         inputs = move(collate(pairs, config), self.device)
-        outputs = self.model(inputs).final if self.model else _zero_shot(inputs)
-        return decode(outputs, inputs.videos, durations, self.fps, config, top)
+        if self.model:
+            outputs = self.model(inputs).final
+            proposals = self.model.head.windows(outputs, inputs.videos)
+        else:
+            outputs = _zero_shot(inputs)
+            proposals = BoundaryHead().picked(outputs, inputs.videos)
+        return decode(outputs, proposals, inputs.videos, durations, self.fps, config, top)
 
 
 def _zero_shot(inputs: Inputs) -> Tensor:
@@ -57,4 +62,4 @@ def _zero_shot(inputs: Inputs) -> Tensor:
     texts = inputs.texts.float()[inputs.videos.owner]
     similarity = (inputs.frames["embedding"].float() * texts).sum(1)
     prior = alignment.prior(alignment.relative(similarity, inputs.videos))
-    return prior[:, None] * prior.new_tensor(HEADS[_ZERO_SHOT.head].prior_gain)
+    return prior[:, None] * prior.new_tensor(BoundaryHead.prior_gain)

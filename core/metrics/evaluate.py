@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from crossreel.core import storage
 from crossreel.core.data import text_files
 from crossreel.core.data.annotations import Query, read_queries
 from crossreel.core.errors import require
 from crossreel.core.metrics.highlights import highlight_metrics
 from crossreel.core.metrics.moments import moment_metrics
 from crossreel.core.progress import say_some
+from crossreel.core.storage import Location
 
 
 @dataclass
@@ -38,6 +40,10 @@ def submission(queries: Iterable[Query], predictions: Iterable[Prediction]) -> b
         for query, prediction in zip(queries, predictions, strict=True)
     )
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
+
+
+def is_submission(path: Location) -> bool:
+    return path.is_file() and b'"pred_relevant_windows"' in storage.read_range(path, 0, 1 << 16)
 
 
 def score(queries: Sequence[Query], predictions: Sequence[Prediction]) -> dict[str, float]:

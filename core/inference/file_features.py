@@ -1,0 +1,56 @@
+"""Backbone features of a user's own files, by the same path as training's."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from crossreel.core import storage
+from crossreel.core.data import images, shards
+from crossreel.core.data.encoder import Arrays, Encoder, batched
+from crossreel.core.data.frame_shards import Sampling
+from crossreel.core.parallel import map_ahead, usable_cores
+
+
+@dataclass
+class FileFeatures:
+    arrays: Arrays
+    duration: float
+
+
+@dataclass
+class FileEncoder:
+    encoder: Encoder
+    sampling: Sampling
+    tuned_by: str = ""
+    """The checksum of the model that changed the image tower's weights, if one did."""
+    keep: bool = True
+    """Whether to keep features in the user's cache folder, for later calls."""
+
+    def _shard(self, path: Path) -> Path:
+        key = self.encoder.key(self.encoder.taps, asdict(self.sampling), self.tuned_by)
+        return storage.user_cache() / "features" / f"files-{key}" / f"{storage.file_state(path)}.tar"
+
+    def _open(self, path: Path) -> tuple[Path, FileFeatures | images.Frames | str]:
+        try:
+            shard = self._shard(path)
+            if not shard.with_suffix(".json").exists():
+                return shard, self.sampling.read(path)
+        except (images.Unreadable, OSError) as error:
+            return path, getattr(error, "strerror", None) or str(error)
+        cached = shards.ShardSet([shard])
+        return shard, FileFeatures(cached.read_arrays([""])[0], cached.entries[""].facts["duration"])
+
+    def encode(self, paths: Iterable[Path]) -> Iterator[FileFeatures | str]:
+        """For each path in order, its features or the reason that it cannot be read."""
+        opened = map_ahead(self._open, paths, usable_cores())
+        # Images are encoded many at a time; a video fills the backbone's batches by itself.
+        for group in batched(opened, 1 if self.sampling.fps else 256):
+            decoded = [item.jpegs for _, item in group if isinstance(item, images.Frames)]
+            encoded = self.encoder.encode_videos(decoded)
+            for shard, item in group:
+                if isinstance(item, images.Frames):
+                    item = FileFeatures(next(encoded), item.duration)
+                    if self.keep:
+                        sample = shards.array_sample("", item.arrays, duration=item.duration)
+                        shards.write_shard(shard, [sample])
+                yield item

@@ -1,0 +1,3 @@
+from crossreel.cli import main
+
+main()

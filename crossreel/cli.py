@@ -1,0 +1,101 @@
+"""The `crossreel` command. Flags and help come from the signatures in `crossreel.api`."""
+
+import dataclasses
+import inspect
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from crossreel import api
+from crossreel.core.errors import UserError, exit_on_user_error, suggestion
+from crossreel.trainers import TASKS
+
+
+def _print_metrics(metrics: Mapping[str, float]) -> None:
+    for name, value in metrics.items():
+        print(f"{name:<22}{value:7.2f}")
+
+
+def _print_moments(moments: Sequence[Any]) -> None:
+    from crossreel.core.inference.timeline import clock
+
+    for rank, moment in enumerate(moments, 1):
+        print(f"{rank:>2}. {clock(moment.start)} to {clock(moment.end)}  score {moment.score:.3f}")
+
+
+# Each command's function, and how to print its result for a person.
+_COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None] | None]] = {
+    "predict": (api.predict, None),
+    "evaluate": (api.evaluate, _print_metrics),
+    "find": (api.find, _print_moments),
+}
+
+
+def _summary(function: Callable[..., Any]) -> str:
+    return (function.__doc__ or "").partition("\n")[0]
+
+
+def _choose(prog: str, arguments: list[str], choices: Mapping[str, str]) -> str:
+    """Take the next word, or list the choices."""
+    word = arguments.pop(0) if arguments else ""
+    if word in choices:
+        return word
+    if word in ("-h", "--help"):
+        print(f"usage: {prog} {{{','.join(choices)}}} ...\n")
+        print("\n".join(f"  {name:<15}{summary}".rstrip() for name, summary in choices.items()))
+        sys.exit(0)
+    problem = f"'{word}' is no command.{suggestion(word, choices)} " if word else ""
+    raise UserError(f"{problem}After `{prog}`, give one of {', '.join(choices)}.")
+
+
+def _call(
+    prog: str, function: Callable[..., Any], show: Callable[[Any], None] | None, arguments: list[str]
+) -> None:
+    import docstring_parser
+
+    from crossreel.core.settings import Parser
+
+    helps = {p.arg_name: p.description for p in docstring_parser.parse(function.__doc__ or "").params}
+    parser = Parser(prog=prog, description=_summary(function), allow_abbrev=False)
+    for name, parameter in inspect.signature(function).parameters.items():
+        # Anything but a number stays text, however much a query or a path looks like YAML.
+        number = next((t for t in (int, float) if parameter.annotation in (t, t | None)), None)
+        options: dict[str, Any] = {"help": helps[name], **({"type": number} if number else {})}
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            parser.add_argument(name, **options)
+        elif parameter.default is parameter.empty:
+            parser.add_argument(f"--{name}", required=True, **options)
+        else:
+            parser.add_argument(f"--{name}", default=parameter.default, **options)
+    if show:
+        parser.add_argument("--json", action="store_true", help="Print one JSON value.")
+    values = parser.parse_args(parser.spell_flags(arguments)).as_dict()
+    as_json = values.pop("json", False)
+    with redirect_stdout(sys.stderr):
+        result = function(**values)
+    if as_json:
+        print(json.dumps(result, indent=2, default=dataclasses.asdict))
+    elif show:
+        show(result)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    summaries = {"prepare": "Turn videos or images and their annotations into shards."}
+    summaries["train"] = _summary(api.train)
+    summaries |= {name: _summary(function) for name, (function, _) in _COMMANDS.items()}
+    with exit_on_user_error():
+        command = _choose("crossreel", arguments, summaries)
+        if command == "train":
+            kind = _choose("crossreel train", arguments, dict.fromkeys(TASKS, ""))
+            from crossreel.trainers.engine import script
+
+            script.main(kind, arguments)
+        elif command == "prepare":
+            kinds = {kind: _summary(function) for kind, function in api.PREPARERS.items()}
+            kind = _choose("crossreel prepare", arguments, kinds)
+            _call(f"crossreel prepare {kind}", api.PREPARERS[kind], None, arguments)
+        else:
+            _call(f"crossreel {command}", *_COMMANDS[command], arguments)
