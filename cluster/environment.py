@@ -35,7 +35,9 @@ def lasting(output: str | Location) -> Location:
     path = storage.locate(output)
     if not isinstance(path, Path) or "working_dir_files" not in path.parts:
         return path
-    moved = Path.home().joinpath("crossreel", *path.parts[path.parts.index("working_dir_files") + 2 :])
+    moved = Path.home().joinpath(
+        "crossreel", *path.parts[path.parts.index("working_dir_files") + 2 :]
+    )
     say(f"The job's working directory is temporary, so {output} goes to {moved}.")
     return moved
 

@@ -41,7 +41,9 @@ def load(path: Location, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         content = storage.read_bytes(path)
         tensors = safetensors.torch.load(content)
-        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])[
+            "__metadata__"
+        ]
         require(
             int(metadata["version"]) <= _VERSION,
             f"{path} was written by a later release. Upgrade crossreel.",

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from crossreel.core.errors import UserError
@@ -65,6 +66,13 @@ class World:
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over workers, with gradients."""
         return tensor if self.size == 1 else _SumOverWorkers.apply(tensor)
+
+    def concatenate(self, rows: Tensor) -> Tensor:
+        """All workers' equally many rows, by rank, with gradients."""
+        if self.size == 1:
+            return rows
+        around = len(rows) * self.rank, len(rows) * (self.size - 1 - self.rank)
+        return self.sum(F.pad(rows.float(), (0, 0, *around))).to(rows.dtype)
 
 
 class _SumOverWorkers(torch.autograd.Function):

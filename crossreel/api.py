@@ -70,7 +70,30 @@ def prepare_moments(
     )
 
 
-PREPARERS: dict[str, Any] = {"moments": prepare_moments}
+def prepare_pairs(
+    *,
+    source: Name,
+    out: Name,
+    images: Name | None = None,
+    frame_size: int = 256,
+    max_skipped: float = 0.05,
+) -> None:
+    """Turn labelled image-text pairs, or their ready features, into shards.
+
+    Args:
+        source: A JSON Lines or CSV manifest, COCO's folder, or a .mat file or a folder of them.
+        out: New folder or URL. An interrupted one is continued.
+        images: Folder of images. Default: the source's folder.
+        frame_size: The shorter side of a stored image, in pixels.
+        max_skipped: Stop if more than this fraction of the images cannot be read.
+    """
+    from crossreel.core.data import prepare_pairs as module
+
+    folder, target = _local(images) if images else None, environment.lasting(out)
+    module.prepare_pairs(_local(source), folder, target, frame_size, max_skipped, _decoder())
+
+
+PREPARERS: dict[str, Any] = {"moments": prepare_moments, "pairs": prepare_pairs}
 
 
 def prepare(kind: str, **options: Any) -> None:
@@ -79,7 +102,9 @@ def prepare(kind: str, **options: Any) -> None:
     PREPARERS[kind](**options)
 
 
-def train(kind: str, /, config: Name | None = None, resume: bool = False, **settings: Any) -> dict[str, Any]:
+def train(
+    kind: str, /, config: Name | None = None, resume: bool = False, **settings: Any
+) -> dict[str, Any]:
     """Train a model: vmrnet, icca or dual_encoding.
 
     Settings are those of `crossreel train KIND --help`, with sections as dictionaries. Returns

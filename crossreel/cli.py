@@ -51,13 +51,18 @@ def _choose(prog: str, arguments: list[str], choices: Mapping[str, str]) -> str:
 
 
 def _call(
-    prog: str, function: Callable[..., Any], show: Callable[[Any], None] | None, arguments: list[str]
+    prog: str,
+    function: Callable[..., Any],
+    show: Callable[[Any], None] | None,
+    arguments: list[str],
 ) -> None:
     import docstring_parser
 
     from crossreel.core.settings import Parser
 
-    helps = {p.arg_name: p.description for p in docstring_parser.parse(function.__doc__ or "").params}
+    helps = {
+        p.arg_name: p.description for p in docstring_parser.parse(function.__doc__ or "").params
+    }
     parser = Parser(prog=prog, description=_summary(function), allow_abbrev=False)
     for name, parameter in inspect.signature(function).parameters.items():
         # Anything but a number stays text, however much a query or a path looks like YAML.

@@ -27,7 +27,9 @@ def prompt_attention(
     """
     if frames is None and prompts is None:
         raise ValueError("prompt_attention needs frames, prompts or both")
-    if prompts is not None and (prompt_offsets is None or len(prompt_offsets) != len(frame_offsets)):
+    if prompts is not None and (
+        prompt_offsets is None or len(prompt_offsets) != len(frame_offsets)
+    ):
         raise ValueError("prompts need as many offsets as the frames have")
     if query.shape[2] > MAX_HEAD_WIDTH:
         raise ValueError(f"heads can be at most {MAX_HEAD_WIDTH} wide")
@@ -67,11 +69,9 @@ def reference(
 
 
 def _backend(query: Tensor) -> ModuleType:
-    if not dispatch.uses_triton(query):
-        return prompt_attention_cpu
-    from crossreel.kernels import prompt_attention_triton  # Triton exists only on Linux
-
-    return prompt_attention_triton
+    if dispatch.uses_triton(query):
+        return dispatch.triton_module("prompt_attention")
+    return prompt_attention_cpu
 
 
 def _empty_outputs(query: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:

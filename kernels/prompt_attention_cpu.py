@@ -49,7 +49,9 @@ class _Run:
         mask[:, 0, 0, : self.longest_prompt].masked_fill_(~self.is_token, -torch.inf)
         return mask
 
-    def scatter(self, gradient: Tensor, of_frames: Tensor | None, of_prompts: Tensor | None) -> None:
+    def scatter(
+        self, gradient: Tensor, of_frames: Tensor | None, of_prompts: Tensor | None
+    ) -> None:
         """The inverse of `keys`."""
         if of_prompts is not None and self.longest_prompt:
             tokens = gradient[:, :, : self.longest_prompt].transpose(1, 2)
@@ -78,7 +80,11 @@ def _widen(tensor: Tensor) -> Tensor:
 
 
 def forward(
-    inputs: list[Tensor | None], frames: Tensor, prompts: Tensor | None, out: Tensor, log_sum: Tensor
+    inputs: list[Tensor | None],
+    frames: Tensor,
+    prompts: Tensor | None,
+    out: Tensor,
+    log_sum: Tensor,
 ) -> None:
     query, key, value, prompt_key, prompt_value = (t if t is None else _widen(t) for t in inputs)
     assert query is not None

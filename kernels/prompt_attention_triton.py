@@ -237,7 +237,11 @@ def _arguments(
 
 
 def forward(
-    inputs: list[Tensor | None], frames: Tensor, prompts: Tensor | None, out: Tensor, log_sum: Tensor
+    inputs: list[Tensor | None],
+    frames: Tensor,
+    prompts: Tensor | None,
+    out: Tensor,
+    log_sum: Tensor,
 ) -> None:
     tensors, strides, settings = _arguments(inputs)
     samples = len(frames) - 1

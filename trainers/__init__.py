@@ -1,4 +1,4 @@
 """One task a model, each also a script."""
 
-TASKS = {"vmrnet": "MomentTask"}
+TASKS = {"vmrnet": "MomentTask", "icca": "PairTask"}
 """Each model's module in this package, and the task in it."""

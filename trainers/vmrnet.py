@@ -13,7 +13,7 @@ from crossreel.core import storage
 from crossreel.core.data import generated_videos, images
 from crossreel.core.data.annotations import Query, parse_queries
 from crossreel.core.data.batch_plan import Share
-from crossreel.core.data.encoder import Arrays, batched
+from crossreel.core.data.encoder import Arrays
 from crossreel.core.data.frame_shards import Sampling, decode_here, stored_jpegs
 from crossreel.core.data.prepare_moments import prepare_moments
 from crossreel.core.errors import require
@@ -25,6 +25,7 @@ from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig, Widths
 from crossreel.core.models.vmrnet.heads import HEADS, Targets
 from crossreel.core.models.vmrnet.inputs import NO_VIDEO, Inputs, Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.parallel import batched
 from crossreel.core.storage import Location
 from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.task import Task
@@ -102,7 +103,9 @@ class MomentTask(Task[VMRNetConfig]):
         else:
             video = next(self.encoder.encode_videos([stored_jpegs(self.frames, query.video)[:1]]))
         tokens = self.texts.read_arrays([query.text])[0]["tokens"]
-        return Widths(video["embedding"].shape[1], video["taps"].shape[2], tokens.shape[1], len(self.bank))
+        return Widths(
+            video["embedding"].shape[1], video["taps"].shape[2], tokens.shape[1], len(self.bank)
+        )
 
     def build_model(self) -> VMRNet:
         model = VMRNet(self.config.model, self.widths)
@@ -113,7 +116,9 @@ class MomentTask(Task[VMRNetConfig]):
         if self.config.model.alignment:
             texts = self.texts.read_arrays([query.text for query in self.bank])
             model.alignment.bank[:] = torch.from_numpy(np.stack([t["embedding"] for t in texts]))
-            model.alignment.bank_videos[:] = torch.tensor([self.video_numbers[q.video] for q in self.bank])
+            model.alignment.bank_videos[:] = torch.tensor(
+                [self.video_numbers[q.video] for q in self.bank]
+            )
         return model
 
     def _pixels(self, video: str, epoch: int | None) -> Arrays:
@@ -136,9 +141,7 @@ class MomentTask(Task[VMRNetConfig]):
         return list(map(Pair, videos, texts, numbers))
 
     def load(self, share: Share) -> tuple[Inputs, Targets]:
-        # A worker with no samples must still step, so it takes one and gives it no weight.
-        weight = 1.0 if len(share.samples) else 0.0
-        queries = [self.train[sample] for sample in (share.samples if weight else share.batch[:1])]
+        queries = [self.train[sample] for sample in share.batch[share.positions_or_stand_in]]
         pairs = self.pairs(queries, share.epoch)
         inputs = collate(pairs, self.config.model, few_shapes=self.config.engine.compile)
         head = HEADS[self.config.model.head]
@@ -147,7 +150,7 @@ class MomentTask(Task[VMRNetConfig]):
             for query, pair in zip(queries, pairs, strict=True)
         ]
         moments, frames = self.moments[share.batch].sum(), self.costs[share.batch].sum()
-        rows = len(inputs.videos.owner)
+        rows, weight = len(inputs.videos.owner), share.weight
         return inputs, losses.collate_targets(targets, rows, weight / moments, weight / frames)
 
     def losses(self, model: VMRNet, batch: tuple[Inputs, Targets], phase: str) -> dict[str, Tensor]:
@@ -161,14 +164,18 @@ class MomentTask(Task[VMRNetConfig]):
         queries = self.queries[split]
         readable = [row for row, query in enumerate(queries) if query.video in self.frames.entries]
         readable.sort(key=lambda row: (self.duration(queries[row]), queries[row].video))
-        mine = np.array_split(np.array(readable, dtype=int), self.world.size)[self.world.rank].tolist()
+        mine = np.array_split(np.array(readable, dtype=int), self.world.size)[
+            self.world.rank
+        ].tolist()
 
         def pairs() -> Iterator[tuple[Pair, float]]:
             for group in batched((queries[row] for row in mine), 32):
                 yield from zip(self.pairs(group), map(self.duration, group), strict=True)
 
         predictor = MomentPredictor(model, self.fps, self.world.device)
-        parts = self.world.together(lambda: dict(zip(mine, predictor.predict(pairs()), strict=True)))
+        parts = self.world.together(
+            lambda: dict(zip(mine, predictor.predict(pairs()), strict=True))
+        )
         found = {row: prediction for part in parts for row, prediction in part.items()}
         return [found.get(row, MISS) for row in range(len(queries))]
 
@@ -191,7 +198,9 @@ class MomentTask(Task[VMRNetConfig]):
 
     def finish(self, model: VMRNet, run: Location, results: dict[str, Any]) -> str:
         files = {
-            run / f"predictions_{split}.jsonl": submission(self.queries[split], self.predict(model, split))
+            run / f"predictions_{split}.jsonl": submission(
+                self.queries[split], self.predict(model, split)
+            )
             for split in self.data.splits
             if split != "train"
         }

@@ -18,8 +18,13 @@ class Share:
     epoch: int = 0
 
     @property
-    def samples(self) -> np.ndarray:
-        return self.batch[self.positions]
+    def positions_or_stand_in(self) -> np.ndarray:
+        """A worker with no samples must still step, so it takes one, with a `weight` of 0."""
+        return self.positions if len(self.positions) else np.zeros(1, dtype=int)
+
+    @property
+    def weight(self) -> float:
+        return 1.0 if len(self.positions) else 0.0
 
 
 @dataclass(frozen=True)

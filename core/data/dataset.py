@@ -62,12 +62,15 @@ def finish(
     say(f"Prepared {out}: " + ", ".join(f"{count} {split}" for split, count in counts.items()))
 
 
-def carve_validation(train_ids: Iterable[str]) -> set[str]:
+def carve(train_ids: Iterable[str], split: str = "val", most: int | None = None) -> set[str]:
     """A tenth of the training videos or images, chosen by name alone."""
     ordered = sorted(set(train_ids), key=lambda id_: storage.digest(id_.encode()))
-    held_out = set(ordered[: min(max(1, round(_CARVED_FRACTION * len(ordered))), len(ordered) - 1)])
+    count = min(max(1, round(_CARVED_FRACTION * len(ordered))), len(ordered) - 1)
+    held_out = set(ordered[:count][:most])
     if held_out:
-        say(f"No val split was given, so {len(held_out)} of {len(ordered)} in train are held out.")
+        say(
+            f"No {split} split was given, so {len(held_out)} of {len(ordered)} in train are held out."
+        )
     return held_out
 
 

@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +15,11 @@ from crossreel.core.data import images
 from crossreel.core.data.backbone_files import find_backbone
 from crossreel.core.errors import require
 from crossreel.core.models.backbone import Backbone, VisionTower
-from crossreel.core.parallel import map_ahead, usable_cores
+from crossreel.core.parallel import batched, map_ahead, usable_cores
 
 Arrays = dict[str, np.ndarray]
 Jpeg = bytes | memoryview
 Alteration = Callable[[Image.Image], Image.Image]
-Item = TypeVar("Item")
 _FEATURE_VERSION = 1
 _FRAMES_PER_BATCH = {"cpu": 16, "cuda": 256}
 _TEXTS_PER_BATCH = {"cpu": 32, "cuda": 512}
@@ -46,12 +44,6 @@ class FeatureConfig:
     max_tokens: int = 32
     precision: hardware.Precision = "auto"
     cache: str | None = None
-
-
-def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
 
 
 class Encoder:
@@ -90,7 +82,9 @@ class Encoder:
     def vision(self) -> VisionTower:
         return VisionTower(self.backbone.model, self.backbone.processor, self.taps).to(self.device)
 
-    def pixels(self, jpegs: Sequence[Jpeg], alter: Alteration = lambda image: image) -> torch.Tensor:
+    def pixels(
+        self, jpegs: Sequence[Jpeg], alter: Alteration = lambda image: image
+    ) -> torch.Tensor:
         pictures = [self.backbone.resize(alter(images.from_jpeg(jpeg))) for jpeg in jpegs]
         pixels = torch.from_numpy(np.stack(pictures))
         return pixels.pin_memory() if self.device.type == "cuda" else pixels
@@ -115,7 +109,9 @@ class Encoder:
             for output in outputs:
                 rows.extend(zip(*(part.half().cpu().numpy() for part in output), strict=True))
             while lengths and len(rows) >= lengths[0]:
-                embedding, taps = zip(*[rows.popleft() for _ in range(lengths.popleft())], strict=True)
+                embedding, taps = zip(
+                    *[rows.popleft() for _ in range(lengths.popleft())], strict=True
+                )
                 yield {"embedding": np.stack(embedding), "taps": np.stack(taps)}
 
     def encode_texts(self, texts: Iterable[str]) -> Iterator[tuple[Arrays, bool]]:

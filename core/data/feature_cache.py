@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from crossreel.core import storage
 from crossreel.core.data import shards
-from crossreel.core.data.encoder import Encoder, batched
+from crossreel.core.data.encoder import Encoder
 from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.data.local_cache import LocalCache
 from crossreel.core.data.shards import Sample, ShardSet
+from crossreel.core.parallel import batched
 from crossreel.core.progress import Progress, say_some
 from crossreel.core.storage import Location
 from crossreel.core.world import World

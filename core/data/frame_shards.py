@@ -49,7 +49,9 @@ Decoder = Callable[[Sequence[ShardJob], Progress], Iterator[ShardJob]]
 """Writes the jobs' shards, and yields each job once it is done."""
 
 
-def decode_here(jobs: Sequence[ShardJob], progress: Progress, threads: int = 0) -> Iterator[ShardJob]:
+def decode_here(
+    jobs: Sequence[ShardJob], progress: Progress, threads: int = 0
+) -> Iterator[ShardJob]:
     def decode(task: tuple[ShardJob, str]) -> images.Frames | str:
         job, file = task
         try:

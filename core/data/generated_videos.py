@@ -11,6 +11,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+from PIL import Image
 
 from crossreel.core.data.annotations import Query, Window
 
@@ -71,7 +72,11 @@ def write_video(path: Path, frames: np.ndarray) -> None:
         stream = container.add_stream("libx264", RATE, {"preset": "ultrafast", "threads": "1"})
         stream.height, stream.width = frames.shape[1:3]
         for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame).reformat(format="yuv420p", threads=1)))
+            container.mux(
+                stream.encode(
+                    av.VideoFrame.from_ndarray(frame).reformat(format="yuv420p", threads=1)
+                )
+            )
         container.mux(stream.encode())
 
 
@@ -83,7 +88,9 @@ def write_moment_set(folder: Path, videos: dict[str, int], seed: int = 0) -> dic
         for number in range(count):
             edges = (rng.uniform((0.5, 4), (3, 9), (4, 2)).cumsum()).round(1).reshape(4, 2)
             duration, name = round(edges[-1, 1] + 1), f"{split}{number:03d}"
-            events = pick_events([[tuple(window)] for window in rng.permutation(edges).tolist()], rng)
+            events = pick_events(
+                [[tuple(window)] for window in rng.permutation(edges).tolist()], rng
+            )
             write_video(folder / "videos" / f"{name}.mp4", draw(events, duration, rng))
             for event in events:
                 queries.append(Query(qid, event.sentence(rng), name, [*event.windows], duration))
@@ -91,6 +98,23 @@ def write_moment_set(folder: Path, videos: dict[str, int], seed: int = 0) -> dic
         files[split] = folder / f"{split}.jsonl"
         files[split].write_text("".join(json.dumps(query.to_json()) + "\n" for query in queries))
     return files
+
+
+def write_pair_set(folder: Path, images: dict[str, int], seed: int = 0) -> Path:
+    """Write stills of one or two balls, labelled by colour, and return their manifest."""
+    rng, rows = np.random.default_rng(seed), []
+    (folder / "images").mkdir(parents=True)
+    for split, count in images.items():
+        for number in range(count):
+            events = pick_events([[(0.0, 4.0)]] * 3, rng)[1 : rng.integers(2, 4)]
+            name = f"images/{split}{number:03d}.png"
+            Image.fromarray(draw(events, 4, rng)[1]).save(folder / name)
+            text = " ".join(event.sentence(rng) for event in events)
+            rows.append(
+                {"image": name, "text": text, "labels": [e.colour for e in events], "split": split}
+            )
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "pairs.jsonl"
 
 
 def write_backbone(folder: Path, seed: int = 0) -> None:
@@ -105,7 +129,12 @@ def write_backbone(folder: Path, seed: int = 0) -> None:
     end = vocabulary["<end>"]
     tower = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
     tower["num_hidden_layers"] = 4
-    text = {"vocab_size": len(vocabulary), "bos_token_id": 0, "eos_token_id": end, "pad_token_id": end}
+    text = {
+        "vocab_size": len(vocabulary),
+        "bos_token_id": 0,
+        "eos_token_id": end,
+        "pad_token_id": end,
+    }
     config = transformers.CLIPConfig(
         text_config=tower | text,
         vision_config=tower | {"image_size": SIDE, "patch_size": SIDE},
@@ -117,7 +146,9 @@ def write_backbone(folder: Path, seed: int = 0) -> None:
         # One patch, with filters that vary smoothly across it, so that near places look alike.
         embeddings = model.vision_model.embeddings
         coarse = torch.randn(64, 3, 2, 2) / SIDE**2
-        embeddings.patch_embedding.weight[:] = torch.nn.functional.interpolate(coarse, SIDE, mode="bilinear")
+        embeddings.patch_embedding.weight[:] = torch.nn.functional.interpolate(
+            coarse, SIDE, mode="bilinear"
+        )
         for layer in model.vision_model.encoder.layers:
             layer.self_attn.v_proj.weight *= 4
     model.save_pretrained(folder)

@@ -48,7 +48,10 @@ class MediaFolder:
         self._by_name: dict[str, list[str]] = defaultdict(list)
         for file in list_files(folder, suffixes):
             path = PurePosixPath(normal_name(file))
-            for table, spelling in ((self._by_path, path), (self._by_name, PurePosixPath(path.name))):
+            for table, spelling in (
+                (self._by_path, path),
+                (self._by_name, PurePosixPath(path.name)),
+            ):
                 stem = str(spelling.with_suffix(""))
                 for key in {stem, stem + spelling.suffix.lower()}:
                     table[key].append(file)

@@ -40,7 +40,7 @@ def prepare_moments(
     dataset.begin(out, str(videos), files, asdict(sampling))
     frames = write_frame_shards(out / "frames", videos, files, sampling, max_skipped, decoder)
     if "val" not in splits:
-        held_out = dataset.carve_validation(query.video for query in splits["train"])
+        held_out = dataset.carve(query.video for query in splits["train"])
         if held_out:
             splits["val"] = [query for query in splits["train"] if query.video in held_out]
             splits["train"] = [query for query in splits["train"] if query.video not in held_out]

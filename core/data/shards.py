@@ -17,7 +17,7 @@ import numpy as np
 from crossreel.core import storage
 from crossreel.core.data.local_cache import LocalCache
 from crossreel.core.errors import UserError
-from crossreel.core.parallel import map_ahead
+from crossreel.core.parallel import batched, map_ahead
 from crossreel.core.storage import Location
 
 _REMEDY = "Restore it from a copy, or delete it and its .json index and make it again."
@@ -61,13 +61,23 @@ def write_shard(
     with storage.atomic_writer(shard) as file:
         for ordinal, sample in enumerate(samples):
             key = f"{shard.stem}-{ordinal:06d}"
-            record = b"".join(_member(f"{key}.{name}", sample.fields[name]) for name in sample.fields)
+            record = b"".join(
+                _member(f"{key}.{name}", sample.fields[name]) for name in sample.fields
+            )
             rows.append([sample.id, file.tell(), len(record), storage.digest(record), sample.facts])
             file.write(record)
         file.write(bytes(2 * _BLOCK))
         size = file.tell()
     index = {"bytes": size, "samples": rows, "skipped": dict(skipped or {})}
     INDEX.write(shard.with_suffix(".json"), index, indent=None)
+
+
+def write_shards(folder: Location, samples: Iterable[Sample], per_shard: int) -> "ShardSet":
+    paths = []
+    for number, group in enumerate(batched(samples, per_shard)):
+        paths.append(folder / f"{number:06d}.tar")
+        write_shard(paths[-1], group)
+    return ShardSet(paths)
 
 
 def _member(name: str, content: bytes) -> bytes:

@@ -108,7 +108,9 @@ def table_rows(
                 f"any cell that holds a {delimiter!r}.",
             )
             cells += [""] * (len(header) - len(cells))
-            yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+            yield Row(
+                place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            )
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}. Check the quotes in this row.") from error
 
@@ -124,7 +126,9 @@ def _find_header(
 ) -> tuple[str, int, list[str | None]]:
     for number, line in enumerate(lines[:_LINES_ABOVE_HEADER], 1):
         for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(
+                csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
+            )
             header = [canonical.get(_heading(cell)) for cell in cells]
             if set(required) <= set(header):
                 twice = [name for name in header if name and header.count(name) > 1]

@@ -33,7 +33,9 @@ def write_clip(video: Path, start: float, end: float, out: IO[bytes]) -> None:
         def show(frame: av.VideoFrame, seconds: float) -> None:
             nonlocal last_stamp
             width = round(frame.width * (stream.sample_aspect_ratio or 1))
-            size = [max(2, side // 2 * 2) for side in (width, frame.height)]  # H.264 needs even sides
+            size = [
+                max(2, side // 2 * 2) for side in (width, frame.height)
+            ]  # H.264 needs even sides
             pixels = frame.to_ndarray(width=size[0], height=size[1], format="rgb24")
             upright = av.VideoFrame.from_ndarray(np.rot90(pixels, frame.rotation // 90).copy())
             if last_stamp < 0:

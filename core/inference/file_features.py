@@ -6,9 +6,9 @@ from pathlib import Path
 
 from crossreel.core import storage
 from crossreel.core.data import images, shards
-from crossreel.core.data.encoder import Arrays, Encoder, batched
+from crossreel.core.data.encoder import Arrays, Encoder
 from crossreel.core.data.frame_shards import Sampling
-from crossreel.core.parallel import map_ahead, usable_cores
+from crossreel.core.parallel import batched, map_ahead, usable_cores
 
 
 @dataclass
@@ -28,7 +28,9 @@ class FileEncoder:
 
     def _shard(self, path: Path) -> Path:
         key = self.encoder.key(self.encoder.taps, asdict(self.sampling), self.tuned_by)
-        return storage.user_cache() / "features" / f"files-{key}" / f"{storage.file_state(path)}.tar"
+        return (
+            storage.user_cache() / "features" / f"files-{key}" / f"{storage.file_state(path)}.tar"
+        )
 
     def _open(self, path: Path) -> tuple[Path, FileFeatures | images.Frames | str]:
         try:
@@ -38,7 +40,9 @@ class FileEncoder:
         except (images.Unreadable, OSError) as error:
             return path, getattr(error, "strerror", None) or str(error)
         cached = shards.ShardSet([shard])
-        return shard, FileFeatures(cached.read_arrays([""])[0], cached.entries[""].facts["duration"])
+        return shard, FileFeatures(
+            cached.read_arrays([""])[0], cached.entries[""].facts["duration"]
+        )
 
     def encode(self, paths: Iterable[Path]) -> Iterator[FileFeatures | str]:
         """For each path in order, its features or the reason that it cannot be read."""

@@ -55,7 +55,10 @@ class Finder:
             sampling = Sampling(0.5 if fps is None else fps)
         else:
             saved = SavedModel.open(model, "vmrnet")
-            encoder, sampling = saved.encoder(device, backbone), Sampling(**saved.config["sampling"])
+            encoder, sampling = (
+                saved.encoder(device, backbone),
+                Sampling(**saved.config["sampling"]),
+            )
             require(
                 fps in (None, sampling.fps),
                 f"{model} was trained at {sampling.fps} frames a second. Drop --fps.",
@@ -82,7 +85,9 @@ class Finder:
         with reading("The query", "a sentence"):
             texts = [parse_text(query, "query") for query in queries]
         encoded = list(self.encoder.encode_texts(texts))
-        cut = [text[:70] + "…" for text, (_, was_cut) in zip(texts, encoded, strict=True) if was_cut]
+        cut = [
+            text[:70] + "…" for text, (_, was_cut) in zip(texts, encoded, strict=True) if was_cut
+        ]
         say_some(f"Queries cut to {self.encoder.max_tokens} tokens", cut, shown=1)
         return [arrays for arrays, _ in encoded]
 

@@ -76,7 +76,9 @@ class SavedModel:
         saved = self.config["backbone"]
         require(saved, f"{self.folder} was trained on ready features, and takes only those.")
         name = saved["name"]
-        if "in_run" in saved and storage.exists(self.folder.parent / saved["in_run"] / "config.json"):
+        if "in_run" in saved and storage.exists(
+            self.folder.parent / saved["in_run"] / "config.json"
+        ):
             name = self.folder.parent / saved["in_run"]
         features = FeatureConfig(
             revision=saved["revision"] if saved["from_hub"] else None,

@@ -69,7 +69,9 @@ class VisionTower(nn.Module):
         normalised = ((pixels - self.mean) / self.std).permute(0, 3, 1, 2)
         pooled = self.tower(pixel_values=normalised).pooler_output.flatten(1)
         embedding = F.normalize(self.projection(pooled).float(), dim=-1)
-        taps = torch.stack(self.tapped, 1) if self.tapped else embedding.new_zeros(len(pixels), 0, 0)
+        taps = (
+            torch.stack(self.tapped, 1) if self.tapped else embedding.new_zeros(len(pixels), 0, 0)
+        )
         self.tapped = []
         return FrameFeatures(embedding, F.layer_norm(taps, taps.shape[-1:]))
 

@@ -25,7 +25,9 @@ def configurations():
     module = prompt_attention_triton
     others = {"LogSum": "fp32", "frame_offsets": "i32", "prompt_offsets": "i32"}
     # fp16 takes bf16's configurations, and the modes differ only by loops that are left out.
-    cases = [(*pair, True, True) for pair in product([torch.float32, torch.bfloat16], [16, 32, 64, 128])]
+    cases = [
+        (*pair, True, True) for pair in product([torch.float32, torch.bfloat16], [16, 32, 64, 128])
+    ]
     cases += [(torch.bfloat16, 32, True, False), (torch.bfloat16, 32, False, True)]
     cases += [(torch.float16, 64, True, True)]
     for (dtype, width, frames, prompts), kernel in product(

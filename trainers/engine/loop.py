@@ -55,7 +55,9 @@ class Loop:
         with self.stop.on_signals():
             for number, phase in enumerate(phases):
                 if number > self.position.phase:
-                    self.position = Position(self.position.step, number, 0, [], self.position.seconds)
+                    self.position = Position(
+                        self.position.step, number, 0, [], self.position.seconds
+                    )
                 if number == self.position.phase:
                     checkpoint = self._train_phase(phase, checkpoint)
         load_learned(self.plain_model, SavedModel.open(self.run).weights, self.run)
@@ -95,7 +97,9 @@ class Loop:
 
     def _resume(self) -> Checkpoint:
         loaded = []
-        self.world.together(lambda: loaded.append(self.checkpoints.load_latest(self.world.is_leader)))
+        self.world.together(
+            lambda: loaded.append(self.checkpoints.load_latest(self.world.is_leader))
+        )
         checkpoint = loaded[0]
         self.position = checkpoint.position
         if not checkpoint.weights and self.config.init_from:
@@ -123,7 +127,9 @@ class Loop:
 
     def _seed(self, *place: int) -> None:
         """Random state is a function of the step, so a checkpoint need not hold it."""
-        seed = int(np.random.SeedSequence([self.config.seed, len(place), *place]).generate_state(1)[0])
+        seed = int(
+            np.random.SeedSequence([self.config.seed, len(place), *place]).generate_state(1)[0]
+        )
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -148,13 +154,17 @@ class Loop:
         due = time.monotonic() - self._saved_at > 60 * settings.every_minutes or (
             settings.every_steps is not None and step % max(settings.every_steps, 1) == 0
         )
-        failed, stopped, due = self.world.any(isinstance(loaded, UserError), self.stop.is_set(), due)
+        failed, stopped, due = self.world.any(
+            isinstance(loaded, UserError), self.stop.is_set(), due
+        )
         if has_stepped and (failed or stopped or due):
             with meter.paused():
                 meter.mean_terms(self.position)
                 self._save(engine)
         if failed:
-            raise next(filter(None, self.world.gather(loaded if isinstance(loaded, UserError) else None)))
+            raise next(
+                filter(None, self.world.gather(loaded if isinstance(loaded, UserError) else None))
+            )
         if stopped:
             raise Stopped(f"Stopped at step {step}. To go on, add: --run {self.run} --resume")
         return loaded
@@ -196,7 +206,9 @@ class Loop:
 
     def _save(self, engine: Engine) -> Checkpoint:
         with self._timed("checkpoints"):
-            weights = {name: weight.cpu() for name, weight in self._finite(engine.weights()).items()}
+            weights = {
+                name: weight.cpu() for name, weight in self._finite(engine.weights()).items()
+            }
             checkpoint = Checkpoint(self.position, weights, self._finite(engine.moments()))
 
             def write() -> None:

@@ -20,7 +20,16 @@ _RECORD, _LOCK = "run.json", ".lock"
 _FORMAT = storage.Format("crossreel run", 1, "Choose another --run.")
 # These decide where and how fast, not what is learned. The data and the backbone are compared
 # by content, so they may move.
-_FREE = ("run", "data", "backbone", "workers", "engine.", "checkpoint.", "cluster.", "features.cache")
+_FREE = (
+    "run",
+    "data",
+    "backbone",
+    "workers",
+    "engine.",
+    "checkpoint.",
+    "cluster.",
+    "features.cache",
+)
 _FREE += ("features.revision", "features.precision")
 _FREE_ON_REQUEST = ("epochs", "optimizer.", "loss.")
 
@@ -45,7 +54,9 @@ def locked(run: Location) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout as error:
-        raise UserError(f"{run} is being trained now. Stop that, or choose another --run.") from error
+        raise UserError(
+            f"{run} is being trained now. Stop that, or choose another --run."
+        ) from error
     except OSError as error:
         raise UserError(f"Cannot write {run}: {error.strerror}. Choose another --run.") from error
     try:

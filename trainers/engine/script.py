@@ -28,7 +28,10 @@ from crossreel.trainers.engine.task import Task
 
 
 def task_type(name: str) -> type[Task]:
-    require(name in TASKS, f"No model '{name}'.{suggestion(name, TASKS)} Choose from {', '.join(TASKS)}.")
+    require(
+        name in TASKS,
+        f"No model '{name}'.{suggestion(name, TASKS)} Choose from {', '.join(TASKS)}.",
+    )
     return getattr(importlib.import_module(f"crossreel.trainers.{name}"), TASKS[name])
 
 
@@ -43,8 +46,12 @@ def parse_flags(name: str, arguments: Sequence[str]) -> dict[str, Any]:
     documented = settings.parser_for(task_type(name).config_type, f"crossreel train {name}")
     plain = settings.Parser(prog=documented.prog, add_help=False, allow_abbrev=False)
     for parser in (documented, plain):
-        parser.add_argument("--config", metavar="YAML", action="append", help="Settings; flags override them.")
-        parser.add_argument("--resume", action="store_true", help="Go on with --run, from its own settings.")
+        parser.add_argument(
+            "--config", metavar="YAML", action="append", help="Settings; flags override them."
+        )
+        parser.add_argument(
+            "--resume", action="store_true", help="Go on with --run, from its own settings."
+        )
     arguments = documented.spell_flags(arguments)
     if {"-h", "--help"} & set(arguments):
         documented.parse_args(["--help"])
@@ -141,7 +148,9 @@ def _work_without_driver(
         return _work(name, config, world.on_leader(set_up), world, stop)
 
 
-def _work(name: str, config: RunConfig, token: str, world: World, stop: StopRequest) -> dict[str, Any]:
+def _work(
+    name: str, config: RunConfig, token: str, world: World, stop: StopRequest
+) -> dict[str, Any]:
     started = time.perf_counter()
     run, data = storage.locate(config.run or ""), storage.locate(config.data or "")
     tasks: list[Task] = []

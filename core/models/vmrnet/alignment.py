@@ -46,7 +46,9 @@ class Alignment(nn.Module):
         """How well each frame matches other videos' queries. Some frames match everything."""
         scores = _BANK_SHARPNESS * (embedding @ self.bank.T).float()
         if self.training:  # an unseen video has no queries in the bank, so hide this one's
-            own = (video_numbers[:, None] == self.bank_videos) & (video_numbers[:, None] != NO_VIDEO)
+            own = (video_numbers[:, None] == self.bank_videos) & (
+                video_numbers[:, None] != NO_VIDEO
+            )
             scores = scores.masked_fill(own, -_BANK_SHARPNESS)
         return _BANK_WEIGHT / _BANK_SHARPNESS * scores.logsumexp(1)
 

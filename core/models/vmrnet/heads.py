@@ -101,7 +101,13 @@ class BoundaryHead(Head):
             back[inside], ahead[inside] = inside - first, last - inside
             weight[inside], window[inside] = 1 / len(inside), (start, end)
         balance = np.full(frames, len(windows) / max(np.count_nonzero(weight), 1), np.float32)
-        return {"back": back, "ahead": ahead, "window": window, "weight": weight, "balance": balance}
+        return {
+            "back": back,
+            "ahead": ahead,
+            "window": window,
+            "weight": weight,
+            "balance": balance,
+        }
 
     def _potentials(self, outputs: Tensor, videos: Segments) -> Tensor:
         """[2, frames]: starts in order, and ends in reverse, so that both scans run forwards."""

@@ -39,11 +39,14 @@ def collate_targets(
     lengths = [len(sample["weight"]) for sample in samples]
     shares = {"per_moment": per_moment, "per_frame": per_frame}
     return {name: pack([sample[name] for sample in samples], rows) for name in samples[0]} | {
-        name: pack([np.full(sum(lengths), share, np.float32)], rows) for name, share in shares.items()
+        name: pack([np.full(sum(lengths), share, np.float32)], rows)
+        for name, share in shares.items()
     }
 
 
-def losses(model: VMRNet, inputs: Inputs, targets: Targets, weights: LossConfig) -> dict[str, Tensor]:
+def losses(
+    model: VMRNet, inputs: Inputs, targets: Targets, weights: LossConfig
+) -> dict[str, Tensor]:
     def terms(outputs: Tensor) -> dict[str, Tensor]:
         by_frame = model.head.losses(outputs, targets, inputs.videos)
         sums = {name: (loss * targets["per_moment"]).sum() for name, loss in by_frame.items()}

@@ -80,7 +80,9 @@ class VMRNet(nn.Module):
 
     prior_gain: Tensor
 
-    def __init__(self, config: ModelConfig, widths: Widths, vision: VisionTower | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, widths: Widths, vision: VisionTower | None = None
+    ) -> None:
         super().__init__()
         self.config, self.widths, self.vision = config, widths, vision
         self.head = HEADS[config.head]
@@ -106,7 +108,9 @@ class VMRNet(nn.Module):
         if config.gating:
             self.gate = embed(widths.token, config.text_dropout)
         if config.alignment:
-            self.alignment = alignment.Alignment(widths.bank, widths.embedding, channels, config.dropout)
+            self.alignment = alignment.Alignment(
+                widths.bank, widths.embedding, channels, config.dropout
+            )
             self.embed_cues = nn.Linear(alignment.WIDTH, width)
             self.trust = nn.Parameter(torch.zeros(channels))
             self.register_buffer("prior_gain", torch.tensor(self.head.prior_gain), persistent=False)
@@ -175,6 +179,8 @@ class VMRNet(nn.Module):
             and not name.startswith(("vision", "embed_tokens", "gate", "vtemo.project_prompt"))
             and not name.startswith(("encoder.attention.key", "encoder.attention.value"))
         )
-        attended = config.vtemo_layers * config.vtemo_width + (1 + config.decoder_layers) * config.width
+        attended = (
+            config.vtemo_layers * config.vtemo_width + (1 + config.decoder_layers) * config.width
+        )
         pairs = (frames * frames.clamp_max(config.context)).sum()
         return float(6 * per_frame * frames.sum() + 12 * attended * pairs)

@@ -1,0 +1,147 @@
+"""A prepared set of pairs as two tables: a row for each image, and a row for each caption."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from crossreel.core import storage
+from crossreel.core.data import words
+from crossreel.core.data.dataset import Dataset
+from crossreel.core.data.feature_cache import FeatureCache
+from crossreel.core.data.shards import ShardSet
+from crossreel.core.data.table import local_table
+from crossreel.core.errors import UserError, require
+from crossreel.core.models.packing import Segments
+from crossreel.core.parallel import batched
+
+
+@dataclass
+class Split:
+    rows: list[dict[str, Any]]
+    images: np.ndarray
+    """Each sample's row of the image table."""
+    captions: np.ndarray
+    """[samples, most captions] of rows of the text table, filled out with -1."""
+    missed: int
+    """Samples whose image could not be read."""
+
+
+def label_matrix(rows: Sequence[dict[str, Any]], names: Sequence[str]) -> np.ndarray:
+    column_of = {name: column for column, name in enumerate(names)}
+    matrix = np.zeros((len(rows), len(names)), bool)
+    for number, row in enumerate(rows):
+        matrix[number, [column_of[label] for label in row["labels"]]] = True
+    return matrix
+
+
+def label_names(*splits: Split) -> list[str]:
+    return sorted({label for split in splits for row in split.rows for label in row["labels"]})
+
+
+def _from_shards(shards: ShardSet, ids: Sequence[str], field: str, rows: int) -> np.ndarray:
+    def blocks() -> Iterator[np.ndarray]:
+        for group in batched(ids, 32):
+            yield np.vstack([arrays[field] for arrays in shards.read_arrays(group)])
+
+    return local_table(storage.digest_of(shards.fingerprint(ids), field), rows, blocks)
+
+
+class PairFeatures:
+    def __init__(
+        self, data: Dataset, cache: FeatureCache | None, vocabulary_size: int | None
+    ) -> None:
+        """`cache` is None for ready features. Texts are bags of words if given a size."""
+        listed = {split: data.rows(split) for split in data.splits}
+        skipped = data.manifest["skipped"]
+        kept = {
+            s: [row for row in rows if row["image"] not in skipped] for s, rows in listed.items()
+        }
+        require(kept["train"], f"{data.folder} has no usable training sample. Prepare it again.")
+        self.vocabulary: list[str] | None = None
+        if cache is None:
+            table = partial(
+                _from_shards, data.shards, list(data.shards.entries), rows=data.manifest["rows"]
+            )
+            self.images, self.texts = table("image"), table("text")
+            image_row = text_row = {str(row): row for row in range(len(self.images))}
+        else:
+            files = list(data.shards.entries)
+            self.images = _from_shards(cache.videos(data.shards), files, "embedding", len(files))
+            texts = sorted({*_captions(row for rows in kept.values() for row in rows)})
+            if vocabulary_size:
+                self.texts = self._bags(texts, _captions(kept["train"]), vocabulary_size)
+            else:
+                self.texts = _from_shards(
+                    cache.texts(texts, with_tokens=False), texts, "embedding", len(texts)
+                )
+            image_row, text_row = (
+                {name: row for row, name in enumerate(names)} for names in (files, texts)
+            )
+        self.splits = {}
+        for split, rows in kept.items():
+            own = [[text_row[text] for text in row["captions"] or [row["image"]]] for row in rows]
+            most = max(map(len, own), default=1)
+            captions = np.array([found + [-1] * (most - len(found)) for found in own])
+            images = np.array([image_row[row["image"]] for row in rows], dtype=int)
+            self.splits[split] = Split(rows, images, captions, len(listed[split]) - len(rows))
+
+    def _bags(self, texts: list[str], training: Iterable[str], size: int) -> np.ndarray:
+        vocabulary = self.vocabulary = words.commonest(words.count_words(training), size)
+        require(vocabulary, "The training texts hold no words. Check the text column.")
+        return local_table(
+            storage.digest_of(texts, vocabulary),
+            len(texts),
+            lambda: (words.bags_of_words(group, vocabulary) for group in batched(texts, 4096)),
+        )
+
+    def of(
+        self, split: str, samples: np.ndarray, luck: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Image features, and the mean of the captions' features.
+
+        With `luck`, uniform numbers shaped like the captions, about half of each sample's captions
+        are used, so that the model also suits a single sentence.
+        """
+        captions = self.splits[split].captions[samples]
+        images = self.images[self.splits[split].images[samples]]
+        if captions.shape[1] == 1:
+            return images, self.texts[captions[:, 0]]
+        used = captions >= 0
+        if luck is not None:
+            luck = luck * used
+            used &= luck >= np.minimum(luck.max(1, keepdims=True), 0.5)
+        counts = used.sum(1)
+        rows = torch.from_numpy(self.texts[captions[used]]).float()
+        return images, Segments.of(counts).mean(rows).numpy()
+
+
+def _captions(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+    return (caption for row in rows for caption in row["captions"])
+
+
+def glove_vectors(path: Path, labels: Sequence[str]) -> np.ndarray:
+    """Each label's mean word vector, from a text file of `word number number ...` lines."""
+    wanted = {word.encode() for label in labels for word in words.split_words(label)}
+    vectors = {}
+    try:
+        with path.open("rb") as file:
+            for line in file:
+                word, _, numbers = line.partition(b" ")
+                if word in wanted and word.decode() not in vectors:
+                    vectors[word.decode()] = np.array(numbers.split(), np.float32)
+        known = [[vectors[w] for w in words.split_words(label) if w in vectors] for label in labels]
+        for label, found in zip(labels, known, strict=True):
+            require(
+                found, f"{path} has no vector for the label '{label}'. Use label_vectors: learned."
+            )
+        return np.stack([np.mean(found, 0) for found in known])
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read label vectors from {path}: {error}. Give a GloVe text file, 'backbone' "
+            "or 'learned'."
+        ) from error

@@ -1,0 +1,133 @@
+"""`crossreel prepare pairs`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crossreel.core import storage
+from crossreel.core.data import dataset, pair_sources, shards
+from crossreel.core.data.frame_shards import Decoder, Sampling, write_frame_shards
+from crossreel.core.data.media import IMAGE_SUFFIXES, MediaFolder
+from crossreel.core.data.pair_sources import LabelledPair
+from crossreel.core.data.shards import ShardSet
+from crossreel.core.errors import require
+from crossreel.core.progress import say_some
+from crossreel.core.storage import Location
+
+_ROWS_PER_SAMPLE, _SAMPLES_PER_SHARD = 256, 32
+_MOST_CARVED = 2000
+
+
+def prepare_pairs(
+    source: Path,
+    images: Path | None,
+    out: Location,
+    frame_size: int,
+    max_skipped: float,
+    decoder: Decoder,
+) -> None:
+    require(source.exists(), f"{source} does not exist. Check --source.")
+    files = sorted(source.iterdir()) if source.is_dir() else [source]
+    if mats := [file for file in files if file.suffix.lower() == ".mat"]:
+        return _prepare_features(mats, out)
+    folder = source if source.is_dir() else source.parent
+    if coco := [
+        file for file in pair_sources.coco_caption_files(folder) if source in (folder, file)
+    ]:
+        pairs = list(pair_sources.read_coco(coco))
+        folder = folder.parent if folder.name == "annotations" else folder
+    else:
+        if source.is_dir():
+            files = [file for file in files if file.suffix.lower() in (".jsonl", ".csv", ".tsv")]
+        require(
+            len(files) == 1,
+            f"{source} must hold .mat files, COCO's captions_*.json and instances_*.json, or "
+            "exactly one manifest. Give --source the manifest itself.",
+        )
+        pairs = pair_sources.read_manifest(files[0])
+    pairs, facts = _labelled(pairs, source)
+    media, sampling = MediaFolder(images or folder, IMAGE_SUFFIXES), Sampling(None, frame_size)
+    for pair in pairs:
+        pair.image = media.find(pair.image, pair.place)
+    names = sorted({pair.image for pair in pairs})
+    dataset.begin(out, str(media.folder), names, asdict(sampling))
+    frames = write_frame_shards(out / "frames", media.folder, names, sampling, max_skipped, decoder)
+    return _finish(out, pairs, frames, sampling=asdict(sampling), **facts)
+
+
+def _labelled(pairs: list[LabelledPair], source: Path) -> tuple[list[LabelledPair], dict[str, Any]]:
+    unlabelled = [pair.place for pair in pairs if not pair.labels]
+    say_some("Samples with no label, left out", unlabelled)
+    kept = [pair for pair in pairs if pair.labels]
+    require(
+        any(pair.split == "train" for pair in kept),
+        f"{source} has no training sample with a label. Add labels, or check the splits.",
+    )
+    return kept, {"unlabelled": unlabelled}
+
+
+def _carve(pairs: list[LabelledPair], split: str) -> None:
+    train = [pair for pair in pairs if pair.split == "train"]
+    held_out = dataset.carve((pair.image for pair in train), split, _MOST_CARVED)
+    for pair in train:
+        if pair.image in held_out:
+            pair.split = split
+
+
+def _finish(out: Location, pairs: list[LabelledPair], stored: ShardSet, **facts: Any) -> None:
+    if not any(pair.split == "val" for pair in pairs):
+        _carve(pairs, "val")
+    splits: dict[str, list[dict[str, Any]]] = {}
+    for pair in pairs:
+        row = {"image": pair.image, "captions": pair.captions, "labels": pair.labels}
+        splits.setdefault(pair.split, []).append(row)
+    overlap = dataset.report_overlap(
+        {s: {row["image"] for row in rows} for s, rows in splits.items()}
+    )
+    dataset.finish(out, "pairs", stored, splits, overlap=overlap, **facts)
+
+
+def _prepare_features(files: list[Path], out: Location) -> None:
+    from crossreel.core.data.mat_features import (  # SciPy and h5py are slow to load
+        UNSPLIT,
+        read_mat,
+    )
+
+    parts = read_mat(files)
+    pairs: list[LabelledPair] = []
+    for part in parts:
+        split = "train" if part.split == UNSPLIT else part.split
+        for row, labels in enumerate(part.labels, 1):
+            pairs.append(
+                LabelledPair(str(len(pairs)), labels, split, place=f"{part.split}, row {row}")
+            )
+    everything = pairs
+    pairs, facts = _labelled(pairs, files[0])
+    if parts[0].split == UNSPLIT:
+        _carve(pairs, "test")
+    broken: list[int] = []
+
+    def blocks() -> Iterator[shards.Sample]:
+        first = 0
+        for part in parts:
+            for start in range(0, len(part.labels), _ROWS_PER_SAMPLE):
+                with np.errstate(over="ignore"):
+                    image, text = (
+                        rows[start : start + _ROWS_PER_SAMPLE].astype(np.float32)
+                        for rows in (part.images, part.texts)
+                    )
+                finite = np.isfinite(image).all(1) & np.isfinite(text).all(1)
+                broken.extend((first + np.flatnonzero(~finite)).tolist())
+                yield shards.array_sample(str(first), {"image": image, "text": text})
+                first += len(image)
+
+    dataset.begin(out, [storage.file_state(file) for file in files])
+    stored = shards.write_shards(out / "features", blocks(), _SAMPLES_PER_SHARD)
+    say_some(
+        "Samples with NaN or infinite features, skipped", [everything[row].place for row in broken]
+    )
+    stored.skipped = {str(row): "its features are not finite" for row in broken}
+    _finish(out, pairs, stored, sampling=None, rows=len(everything), **facts)

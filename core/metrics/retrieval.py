@@ -1,0 +1,114 @@
+"""Cross-modal retrieval metrics, in blocks of bounded memory.
+
+Ties never flatter: they are broken by a fixed shuffle of the gallery, so constant scores give
+chance, however the gallery is ordered.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from crossreel.core.parallel import map_ahead, usable_cores
+
+RECALL_LEVELS = np.arange(1, 21) / 20
+_SCORES_PER_PRODUCT = 1 << 25
+_SCORES_PER_SORT = 1 << 17
+_MOST_THREADS = 16
+
+
+@dataclass
+class Precision:
+    mean_average: float
+    mean_average_at_k: float
+    """Over the relevant items among the first k, as the hashing literature reports it."""
+    at_recall: list[float]
+    """Mean precision where each of RECALL_LEVELS is reached."""
+
+
+def _inverse_lengths(rows: np.ndarray) -> np.ndarray:
+    return 1 / np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-12)
+
+
+def _label_bits(labels: np.ndarray) -> np.ndarray:
+    """[words, items] of 64 labels each."""
+    padded = np.pad(labels.astype(bool), ((0, 0), (0, -labels.shape[1] % 64)))
+    return np.ascontiguousarray(np.packbits(padded, axis=1).view(np.uint64).T)
+
+
+def _sums(scores: np.ndarray, relevant: np.ndarray, tie_keys: np.ndarray, k: int) -> np.ndarray:
+    """Over these queries, the sums of AP, of AP@k and of precision at each recall level."""
+    # One integer carries the score, the tie-break and the relevance, so a plain vectorised sort
+    # does the work of an argsort and a gather.
+    bits = (0.0 - scores).view(np.int32)
+    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64)
+    keys <<= 32
+    keys |= tie_keys
+    keys |= relevant
+    keys.sort(axis=1)
+    counts = np.count_nonzero(relevant, axis=1)
+    found = np.flatnonzero((keys.astype(np.uint8) & 1).view(bool))
+    if not len(found):
+        return np.zeros(2 + len(RECALL_LEVELS))
+    row_starts = np.flatnonzero(counts) * scores.shape[1]
+    counts = counts[counts > 0]
+    firsts = counts.cumsum() - counts
+    ranks = found - np.repeat(row_starts - 1, counts)
+    precision = (np.arange(1, len(found) + 1) - np.repeat(firsts, counts)) / ranks
+    running = np.append(0, precision.cumsum())
+    in_top = np.searchsorted(found, row_starts + min(k, scores.shape[1])) - firsts
+    averages = [
+        ((running[firsts + n] - running[firsts]) / n.clip(1)).sum() for n in (counts, in_top)
+    ]
+    reached = np.ceil(counts[:, None] * RECALL_LEVELS - 1e-9).astype(int) - 1
+    return np.append(averages, precision[firsts[:, None] + reached].sum(0))
+
+
+def label_precision(
+    queries: np.ndarray,
+    query_labels: np.ndarray,
+    gallery: np.ndarray,
+    gallery_labels: np.ndarray,
+    k: int = 50,
+    missed: int = 0,
+) -> Precision:
+    """Rank the gallery by cosine. An item is relevant if it shares a label with the query.
+
+    A query with no relevant item scores zero, as does each of `missed` further queries.
+    """
+    queries, gallery = (np.asarray(rows, dtype=np.float32) for rows in (queries, gallery))
+    scale = _inverse_lengths(gallery)  # a query's own length does not change its ranking
+    asked, held = _label_bits(query_labels), _label_bits(gallery_labels)
+    tie_keys = np.random.default_rng(0).permutation(len(gallery)) << 1
+    per_product, per_sort = (
+        max(1, n // len(gallery)) for n in (_SCORES_PER_PRODUCT, _SCORES_PER_SORT)
+    )
+
+    def score(block: tuple[np.ndarray, int]) -> np.ndarray:
+        scores, first = block
+        own = asked[:, first : first + len(scores), None]
+        relevant = ((own & held[:, None]) != 0).any(0)
+        return _sums(scores * scale, relevant, tie_keys, k)
+
+    totals = np.zeros(2 + len(RECALL_LEVELS))
+    for start in range(0, len(queries), per_product):
+        scores = queries[start : start + per_product] @ gallery.T
+        blocks = (
+            (scores[at : at + per_sort], start + at) for at in range(0, len(scores), per_sort)
+        )
+        totals += sum(map_ahead(score, blocks, min(usable_cores(), _MOST_THREADS)))
+    means = (totals / (len(queries) + missed)).tolist()
+    return Precision(means[0], means[1], means[2:])
+
+
+def first_hit_ranks(scores: np.ndarray, relevant: np.ndarray) -> np.ndarray:
+    """For each query, the rank, from 1, of its best relevant item."""
+    tie_break = np.random.default_rng(0).permutation(scores.shape[1])
+    best = np.where(relevant, scores, -np.inf).max(1, keepdims=True)
+    tied = scores == best
+    luckiest = np.where(tied & relevant, tie_break, scores.shape[1]).min(1, keepdims=True)
+    return 1 + ((scores > best) | (tied & (tie_break < luckiest))).sum(1)
+
+
+def recall_metrics(ranks: np.ndarray) -> dict[str, float]:
+    recalls = {f"R@{k}": round(100 * float(np.mean(ranks <= k)), 2) for k in (1, 5, 10)}
+    return recalls | {"MedR": float(np.median(ranks))}

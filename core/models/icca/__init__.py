@@ -1,0 +1,1 @@
+"""ICCA: image-text retrieval with labels, by a GCN teacher and a student."""
