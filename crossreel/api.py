@@ -57,12 +57,51 @@ def prepare_moments(
         frame_size: The shorter side of a stored frame, in pixels.
         max_skipped: Stop if more than this fraction of the videos cannot be read.
     """
-    from crossreel.core.data import prepare_moments as module
+    from crossreel.core.data import prepare_videos
     from crossreel.core.data.frame_shards import Sampling
 
-    module.prepare_moments(
+    prepare_videos.prepare_moments(
         _local(videos),
         _splits(train=train, val=val, test=test),
+        environment.lasting(out),
+        Sampling(fps, frame_size),
+        max_skipped,
+        _decoder(),
+    )
+
+
+def prepare_captions(
+    *,
+    videos: Name,
+    train: Name,
+    out: Name,
+    val: Name | None = None,
+    test: Name | None = None,
+    captions: Name | None = None,
+    fps: float = 0.5,
+    frame_size: int = 224,
+    max_skipped: float = 0.05,
+) -> None:
+    """Turn videos, or their frame features, and captions into shards.
+
+    Args:
+        videos: Folder of videos, or of BigFile features.
+        train: MSR-VTT JSON or CSV, `VIDEO#enc#N sentence` lines, or moment annotations.
+        out: New folder or URL. An interrupted one is continued.
+        val: Captions that choose the best model. Default: a tenth of the training videos.
+        test: Captions to report on.
+        captions: All the captions, where a split's file lists only video ids.
+        fps: Frames kept for each second.
+        frame_size: The shorter side of a stored frame, in pixels.
+        max_skipped: Stop if more than this fraction of the videos cannot be read.
+    """
+    from crossreel.core.data import prepare_videos
+    from crossreel.core.data.frame_shards import Sampling
+
+    prepare_videos.prepare_captions(
+        _local(videos),
+        _splits(train=train, val=val, test=test),
+        _local(captions) if captions else None,
         environment.lasting(out),
         Sampling(fps, frame_size),
         max_skipped,
@@ -93,7 +132,11 @@ def prepare_pairs(
     module.prepare_pairs(_local(source), folder, target, frame_size, max_skipped, _decoder())
 
 
-PREPARERS: dict[str, Any] = {"moments": prepare_moments, "pairs": prepare_pairs}
+PREPARERS: dict[str, Any] = {
+    "moments": prepare_moments,
+    "captions": prepare_captions,
+    "pairs": prepare_pairs,
+}
 
 
 def prepare(kind: str, **options: Any) -> None:

@@ -77,10 +77,6 @@ class PairTask(Task[ICCAConfig]):
         manifest = generated_videos.write_pair_set(folder, {"train": 600, "val": 100, "test": 100})
         prepare_pairs(manifest, None, folder / "data", 224, 0, decode_here)
 
-    @property
-    def uses_backbone(self) -> bool:
-        return self.data.manifest["sampling"] is not None
-
     def phases(self) -> list[Phase]:
         student_epochs = self.config.student_epochs or self.config.epochs
         return [
@@ -199,7 +195,6 @@ class PairTask(Task[ICCAConfig]):
         return {
             "model": asdict(self.config.model),
             "widths": asdict(self.widths),
-            "sampling": self.data.manifest["sampling"],
             "labels": self.label_names,
             "vocabulary": self.features.vocabulary,
         }

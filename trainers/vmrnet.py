@@ -15,11 +15,12 @@ from crossreel.core.data.annotations import Query, parse_queries
 from crossreel.core.data.batch_plan import Share
 from crossreel.core.data.encoder import Arrays
 from crossreel.core.data.frame_shards import Sampling, decode_here, stored_jpegs
-from crossreel.core.data.prepare_moments import prepare_moments
+from crossreel.core.data.prepare_videos import prepare_moments
 from crossreel.core.errors import require
 from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.metrics.evaluate import MISS, Prediction, score, submission
 from crossreel.core.models.backbone import VisionTower
+from crossreel.core.models.hubness import bank_rows
 from crossreel.core.models.vmrnet import losses
 from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig, Widths
 from crossreel.core.models.vmrnet.heads import HEADS, Targets
@@ -29,8 +30,6 @@ from crossreel.core.parallel import batched
 from crossreel.core.storage import Location
 from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.task import Task
-
-_BANK_SIZE = 1024
 
 
 @dataclass
@@ -91,7 +90,7 @@ class MomentTask(Task[VMRNetConfig]):
         cache = self.feature_cache
         self.texts = cache.texts(query.text for split in self.queries.values() for query in split)
         self.features = None if self.config.streams else cache.videos(self.frames)
-        self.bank = self.train[:: -(-len(self.train) // _BANK_SIZE)]
+        self.bank = [self.train[row] for row in bank_rows(len(self.train))]
         self.widths = self._measure_widths(self.train[0])
 
     def duration(self, query: Query) -> float:
@@ -193,7 +192,6 @@ class MomentTask(Task[VMRNetConfig]):
         return {
             "model": asdict(self.config.model),
             "widths": asdict(self.widths),
-            "sampling": self.data.manifest["sampling"],
         }
 
     def finish(self, model: VMRNet, run: Location, results: dict[str, Any]) -> str:

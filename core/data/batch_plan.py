@@ -1,7 +1,7 @@
 """Which samples each step trains on. It follows from the seed alone, whatever the worker count."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,8 @@ class Share:
     """All the samples of the step, on every worker."""
     positions: np.ndarray
     """Which of them this share holds, costliest first. May be empty."""
+    everyone: Sequence[np.ndarray]
+    """The positions of all of the step's shares, this one among them."""
     epoch: int = 0
 
     @property
@@ -50,7 +52,7 @@ class BatchPlan:
                 shuffled_for = epoch
             batch = order[number * self.batch_size : (number + 1) * self.batch_size]
             parts = deal(self.costs[batch], workers * passes)
-            yield [Share(batch, part, epoch) for part in parts[rank::workers]]
+            yield [Share(batch, part, parts, epoch) for part in parts[rank::workers]]
 
 
 def deal(costs: np.ndarray, hands: int) -> list[np.ndarray]:

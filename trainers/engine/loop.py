@@ -199,6 +199,7 @@ class Loop:
             def save() -> None:
                 backbone = self.task.encoder.describe() if self.task.uses_backbone else None
                 config = {"kind": self.task.name, "backbone": backbone, **self.task.describe()}
+                config["sampling"] = self.task.data.manifest["sampling"]
                 saved_model.save(self.run / "model", config, weights, facts)
 
             self.world.on_leader(save)

@@ -65,7 +65,8 @@ class Task(ABC, Generic[Config]):
 
     @property
     def uses_backbone(self) -> bool:
-        return True
+        """False for data that was prepared from ready features."""
+        return self.data.manifest["sampling"] is not None
 
     @property
     def cache_folder(self) -> Location:

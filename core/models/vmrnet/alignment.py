@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crossreel.core.models.blocks import TemporalConvolutions, zeroed
+from crossreel.core.models.hubness import hubness
 from crossreel.core.models.packing import Segments
-from crossreel.core.models.vmrnet.inputs import NO_VIDEO, Inputs
+from crossreel.core.models.vmrnet.inputs import Inputs
 
 WIDTH = 64
 _NEIGHBOURS = (1, 2)
 _CUES = 3 + 2 * len(_NEIGHBOURS)
 _THRESHOLD = 0.4
-_BANK_SHARPNESS, _BANK_WEIGHT = 50.0, 0.75
 
 
 def relative(similarity: Tensor, videos: Segments) -> Tensor:
@@ -42,20 +42,13 @@ class Alignment(nn.Module):
         self.convolutions = TemporalConvolutions(WIDTH, (1, 2, 4, 1), dropout)
         self.head = zeroed(nn.Linear(WIDTH, outputs))
 
-    def hubness(self, embedding: Tensor, video_numbers: Tensor) -> Tensor:
-        """How well each frame matches other videos' queries. Some frames match everything."""
-        scores = _BANK_SHARPNESS * (embedding @ self.bank.T).float()
-        if self.training:  # an unseen video has no queries in the bank, so hide this one's
-            own = (video_numbers[:, None] == self.bank_videos) & (
-                video_numbers[:, None] != NO_VIDEO
-            )
-            scores = scores.masked_fill(own, -_BANK_SHARPNESS)
-        return _BANK_WEIGHT / _BANK_SHARPNESS * scores.logsumexp(1)
-
     def cues(self, embedding: Tensor, inputs: Inputs) -> Tensor:
         videos, chunks = inputs.videos, inputs.chunks
         similarity = (embedding * inputs.texts.float()[videos.owner]).sum(1)
-        similarity = similarity - self.hubness(embedding, inputs.video_numbers[videos.owner])
+        own = (
+            inputs.video_numbers[videos.owner, None] == self.bank_videos if self.training else None
+        )
+        similarity = similarity - hubness(embedding, self.bank, own)
         standing = relative(similarity, videos)
         centred = F.normalize(embedding - chunks.mean(embedding)[chunks.owner])
         best_look = F.normalize(videos.sum((8 * standing - 8).exp()[:, None] * centred))

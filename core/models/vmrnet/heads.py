@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossreel.core.data.annotations import Window
+from crossreel.core.data.clips import frame_range
 from crossreel.core.models.packing import Segments
 
 Targets = dict[str, Tensor]
@@ -94,11 +95,8 @@ class BoundaryHead(Head):
         back, ahead = np.zeros((2, frames), np.int64)
         weight, window = np.zeros(frames, np.float32), np.zeros((frames, 2), np.float32)
         for start, end in sorted(windows, key=lambda w: w[0] - w[1]):  # the shortest has the say
-            first, last = round(start), min(round(end), frames) - 1
-            if last < first:  # it holds no frame's time, so the nearest frame stands for it
-                first = last = min(int((start + end) / 2), frames - 1)
-            inside = np.arange(first, last + 1)
-            back[inside], ahead[inside] = inside - first, last - inside
+            inside = np.arange(*frame_range((start, end), frames))
+            back[inside], ahead[inside] = inside - inside[0], inside[-1] - inside
             weight[inside], window[inside] = 1 / len(inside), (start, end)
         balance = np.full(frames, len(windows) / max(np.count_nonzero(weight), 1), np.float32)
         return {

@@ -8,14 +8,11 @@ from torch import Tensor, nn
 from crossreel.core.models import blocks
 from crossreel.core.models.backbone import VisionTower
 from crossreel.core.models.blocks import Block, Dropout, Prompt
+from crossreel.core.models.held_out import TRUST_SPEED, is_held_out
 from crossreel.core.models.vmrnet import alignment
 from crossreel.core.models.vmrnet.config import ModelConfig, Widths
 from crossreel.core.models.vmrnet.heads import HEADS
 from crossreel.core.models.vmrnet.inputs import Inputs
-
-HELD_OUT_EVERY = 12
-_TRUST_SPEED = 100.0
-"""Adam moves a parameter by about the learning rate a step; this lets trust settle within dozens."""
 
 
 class VTEMoLayer(nn.Module):
@@ -72,11 +69,8 @@ class Outputs(NamedTuple):
 
 
 class VMRNet(nn.Module):
-    """With `alignment`, the paper's network learns a correction to what the cues predict.
-
-    On few labels it memorises, and its correction does harm on new videos. So every twelfth
-    training video is kept from it, and teaches only how far to trust it.
-    """
+    """With `alignment`, the paper's network learns a correction to what the cues predict, and
+    held-out videos teach how far to trust that correction."""
 
     prior_gain: Tensor
 
@@ -125,9 +119,9 @@ class VMRNet(nn.Module):
         hidden, aligned, prior = self.alignment(embedding, inputs)
         aligned = aligned + prior[:, None] * self.prior_gain
         correction = self._read(embedding, taps, inputs, self.embed_cues(hidden.detach()))
-        trust = (_TRUST_SPEED * self.trust).sigmoid()
+        trust = (TRUST_SPEED * self.trust).sigmoid()
         if self.training:
-            held_out = (inputs.video_numbers % HELD_OUT_EVERY == 1)[inputs.videos.owner, None]
+            held_out = is_held_out(inputs.video_numbers)[inputs.videos.owner, None]
             correction = torch.where(held_out, trust * correction.detach(), correction)
         else:
             correction = trust * correction

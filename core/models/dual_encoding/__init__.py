@@ -1,0 +1,1 @@
+"""Dual Encoding: find the video that a sentence describes."""

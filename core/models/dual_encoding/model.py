@@ -1,0 +1,181 @@
+"""Two multi-level encoders, their latent and concept spaces, and the score."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from crossreel.core.data import words
+from crossreel.core.models.blocks import Dropout
+from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
+from crossreel.core.models.dual_encoding.encoders import GlobalBatchNorm, Sequences, TemporalLevels
+from crossreel.core.models.held_out import TRUST_SPEED
+from crossreel.core.models.hubness import hubness
+from crossreel.core.world import World
+from crossreel.kernels.jaccard import jaccard
+
+MAX_WORDS = 64
+# The logit that a unit of each similarity starts with: the backbone's, latent, concepts.
+_INITIAL_MIX = (80.0, 1.0, 1.0)
+
+
+class Encoded(NamedTuple):
+    """A part that the model lacks has no columns."""
+
+    aligned: Tensor
+    """The backbone's embedding, then a column that subtracts a video's hubness."""
+    latent: Tensor
+    concepts: Tensor
+
+
+class Packer:
+    """Makes the encoders' inputs."""
+
+    def __init__(self, config: ModelConfig, lexicon: Lexicon) -> None:
+        self._most = config.max_frames
+        self._word_ids = {word: id_ for id_, word in enumerate(lexicon.words, 1)}  # 0 is unknown
+
+    def videos(self, videos: Sequence[np.ndarray]) -> Sequences:
+        spread = (np.arange(self._most) + 0.5) / self._most
+        return Sequences.of(
+            [v if len(v) <= self._most else v[(spread * len(v)).astype(int)] for v in videos]
+        )
+
+    def texts(self, texts: Sequence[str]) -> Sequences:
+        ids = ([self._word_ids.get(word, 0) for word in words.split_words(text)] for text in texts)
+        return Sequences.of([np.array(own[:MAX_WORDS] or [0]) for own in ids])
+
+
+class Spaces(nn.Module):
+    def __init__(self, inputs: int, config: ModelConfig, concepts: int) -> None:
+        super().__init__()
+        self.sizes = [
+            config.latent * (config.spaces != "concepts"),
+            concepts * (config.spaces != "latent"),
+        ]
+        self.dropout = Dropout(config.dropout)
+        self.project = nn.Linear(inputs, sum(self.sizes), bias=False)
+        self.norm = GlobalBatchNorm(sum(self.sizes))
+
+    def forward(
+        self, levels: list[Tensor], weight: Tensor | None, world: World | None
+    ) -> list[Tensor]:
+        """The latent vector, and the concepts' logits."""
+        projected = self.project(self.dropout(torch.cat(levels, 1)))
+        latent, logits = self.norm(projected, weight, world).split(self.sizes, 1)
+        return [F.normalize(latent), logits]
+
+
+def aligned_videos(pooled: Tensor, bank: Tensor, hidden: Tensor | None = None) -> Tensor:
+    with torch.autocast(pooled.device.type, enabled=False):
+        return torch.cat([pooled, -hubness(pooled, bank, hidden)[:, None]], 1)
+
+
+def aligned_texts(embeddings: Tensor) -> Tensor:
+    return F.pad(embeddings.float(), (0, 1), value=1.0)
+
+
+class DualEncoder(nn.Module):
+    bank: Tensor
+
+    def __init__(self, config: ModelConfig, lexicon: Lexicon) -> None:
+        super().__init__()
+        self.config, self.lexicon = config, lexicon
+        width, concepts = lexicon.frame_width, len(lexicon.concepts)
+        self.video_levels = TemporalLevels(width, config.gru, config.filters, (2, 3, 4, 5))
+        self.video_spaces = Spaces(width + self.video_levels.width, config, concepts)
+        self.word_vectors = nn.Embedding(len(lexicon.words) + 1, config.word_width)
+        nn.init.uniform_(self.word_vectors.weight, -0.5, 0.5)
+        self.text_levels = TemporalLevels(config.word_width, config.gru, config.filters, (2, 3, 4))
+        text_width = len(lexicon.words) + self.text_levels.width + width * config.alignment
+        self.text_spaces = Spaces(text_width, config, concepts)
+        if config.alignment:
+            self.register_buffer("bank", torch.zeros(lexicon.bank, width))
+            self.mix_shift = nn.Parameter(torch.zeros(3))
+
+    def encode_videos(
+        self,
+        videos: Sequences,
+        weight: Tensor | None = None,
+        world: World | None = None,
+        own_captions: Tensor | None = None,
+    ) -> Encoded:
+        """`concepts` holds logits; see `with_chances`."""
+        frames, scale = F.normalize(videos.values.float()), self.lexicon.frame_width**0.5
+        pooled = F.normalize(videos.segments.mean(frames))
+        levels = [scale * pooled, self.video_levels(scale * frames, videos)]
+        aligned = (
+            aligned_videos(pooled, self.bank, own_captions)
+            if self.config.alignment
+            else pooled[:, :0]
+        )
+        return Encoded(aligned, *self.video_spaces(levels, weight, world))
+
+    def encode_texts(
+        self,
+        texts: Sequences,
+        embeddings: Tensor | None,
+        weight: Tensor | None = None,
+        world: World | None = None,
+    ) -> Encoded:
+        """`embeddings` are the backbone's, which only `alignment` needs."""
+        ids, owner = texts.values, texts.segments.owner
+        bags = torch.zeros(
+            len(texts.segments.offsets) - 1, len(self.lexicon.words) + 1, device=ids.device
+        )
+        bags.index_put_((owner, ids), bags.new_ones(()), accumulate=True)
+        levels, aligned = (
+            [bags[:, 1:], self.text_levels(self.word_vectors(ids), texts)],
+            bags[:, :0],
+        )
+        if self.config.alignment:
+            assert embeddings is not None
+            levels.append(embeddings.float() * self.lexicon.frame_width**0.5)
+            aligned = aligned_texts(embeddings)
+        return Encoded(aligned, *self.text_spaces(levels, weight, world))
+
+    def mix(self) -> Tensor:
+        """With `alignment`, each similarity's weight in the score."""
+        return self.mix_shift.new_tensor(_INITIAL_MIX) * (TRUST_SPEED * self.mix_shift).exp()
+
+    def score(self, texts: Encoded, videos: Encoded) -> Tensor:
+        """[texts, videos]. A row depends on no other row."""
+        aligned, latent, concepts = similarities(texts, videos)
+        if self.config.alignment:
+            mix = self.mix()
+            return aligned + (mix[1] * latent + mix[2] * concepts) / mix[0]
+        share = {"hybrid": self.config.latent_share, "latent": 1.0, "concepts": 0.0}[
+            self.config.spaces
+        ]
+        return share * _to_unit_range(latent) + (1 - share) * _to_unit_range(concepts)
+
+    def flops(self, frames: int, words: int, samples: int) -> float:
+        def weights(module: nn.Module) -> int:
+            return sum(weight.numel() for weight in module.parameters() if weight.ndim == 2)
+
+        per_sample = weights(self.video_spaces) + weights(self.text_spaces)
+        return 6.0 * (
+            frames * weights(self.video_levels)
+            + words * weights(self.text_levels)
+            + samples * per_sample
+        )
+
+
+def with_chances(encoded: Encoded) -> Encoded:
+    return encoded._replace(concepts=encoded.concepts.sigmoid())
+
+
+def similarities(texts: Encoded, videos: Encoded) -> tuple[Tensor, Tensor, Tensor]:
+    """In the backbone's space, the latent one and that of concepts; zeros for one that is absent."""
+    with torch.autocast(texts.latent.device.type, enabled=False):  # ranks need the precision
+        aligned, latent = texts.aligned @ videos.aligned.T, texts.latent @ videos.latent.T
+    has_concepts = texts.concepts.shape[1] > 0
+    return aligned, latent, jaccard(texts.concepts, videos.concepts) if has_concepts else 0 * latent
+
+
+def _to_unit_range(scores: Tensor) -> Tensor:
+    lowest, highest = scores.aminmax(dim=1, keepdim=True)
+    return (scores - lowest) / (highest - lowest).clamp_min(1e-12)
