@@ -69,8 +69,11 @@ class StopRequest(threading.Event):
 Work: TypeAlias = Callable[[World, StopRequest], Any]
 
 
-def launch(work: Work, workers: int | None, config: ClusterConfig) -> Any:
-    """Run `work` on every worker, and return the first one's result."""
+def launch(work: Work, workers: int | None, config: ClusterConfig, every_node: bool = False) -> Any:
+    """Run `work` on every worker, and return the first one's result.
+
+    With `every_node`, a cluster without GPUs gets a worker on each node, not one in all.
+    """
     if environment.under_torchrun():
         given = int(os.environ["WORLD_SIZE"])
         require(workers in (None, given), f"torchrun started {given} workers. Drop --workers.")
@@ -78,7 +81,7 @@ def launch(work: Work, workers: int | None, config: ClusterConfig) -> Any:
         environment.keep_private_cluster_on_loopback()
         from crossreel.cluster import ray_train
 
-        return ray_train.launch(work, workers, config)
+        return ray_train.launch(work, workers, config, every_node)
     with _process_group() as world:
         return work(world, StopRequest())
 

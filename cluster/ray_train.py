@@ -73,13 +73,13 @@ def _worker(work: Work, mailbox: Any) -> None:
         ray.get(mailbox.post.remote(outcome))
 
 
-def _scaling(workers: int | None, config: ClusterConfig) -> ScalingConfig:
+def _scaling(workers: int | None, config: ClusterConfig, every_node: bool) -> ScalingConfig:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = sum(int(node.get("GPU", 0)) for node in nodes)
     usable = [node for node in nodes if node.get("GPU" if gpus else "CPU")]
     require(usable, "The Ray cluster has no node with a CPU to spare. Start its workers first.")
-    most = workers or gpus or 1
-    fewest = min(most, config.min_workers or (1 if len(usable) > 1 else most))
+    most = workers or gpus or (len(usable) if every_node else 1)
+    fewest = min(most, config.min_workers or (1 if len(usable) > 1 and not every_node else most))
     if gpus:
         cores = min(node.get("CPU", 0) / node["GPU"] for node in usable)
     else:
@@ -93,12 +93,12 @@ def _scaling(workers: int | None, config: ClusterConfig) -> ScalingConfig:
     )
 
 
-def launch(work: Work, workers: int | None, config: ClusterConfig) -> Any:
+def launch(work: Work, workers: int | None, config: ClusterConfig, every_node: bool) -> Any:
     # After a node is lost, Ray first waits this long for the old number of workers.
     os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "20")
     with ray_session.connected(), tempfile.TemporaryDirectory() as scratch:
         mailbox = ray.remote(_Mailbox).options(**ray_session.beside_driver()).remote()
-        scaling = _scaling(workers, config)
+        scaling = _scaling(workers, config, every_node)
         threads = max(1, int(scaling.resources_per_worker["CPU"]))
         trainer = TorchTrainer(
             lambda: _worker(work, mailbox),

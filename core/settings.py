@@ -63,7 +63,7 @@ class _TextLoader(yaml.BaseLoader):
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys."""
     require(prefix.count(".") < _MAX_DEPTH, f"'{prefix[:-1]}' is nested too deeply.")
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")

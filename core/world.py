@@ -72,7 +72,7 @@ class World:
         if self.size == 1:
             return rows
         around = len(rows) * self.rank, len(rows) * (self.size - 1 - self.rank)
-        return self.sum(F.pad(rows.float(), (0, 0, *around))).to(rows.dtype)
+        return self.sum(F.pad(rows.float(), (*[0, 0] * (rows.ndim - 1), *around))).to(rows.dtype)
 
 
 class _SumOverWorkers(torch.autograd.Function):

@@ -1,13 +1,16 @@
 """One function a command. Imports are inside them, so that each loads only what it needs."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from crossreel.cluster import environment
 from crossreel.core import storage
 from crossreel.core.errors import require, suggestion
+from crossreel.core.progress import say
 
 if TYPE_CHECKING:
+    from crossreel.cluster.doctor import Check
     from crossreel.core.data.frame_shards import Decoder
     from crossreel.core.inference.finder import Moment
 
@@ -24,7 +27,7 @@ def _decoder() -> "Decoder":
     return decode_here
 
 
-def _local(name: Name) -> Path:
+def _local(name: Name | storage.Location) -> Path:
     path = storage.locate(name)
     require(isinstance(path, Path), f"{name} must be on a mounted disk, not at a URL.")
     return Path(str(path))
@@ -236,3 +239,70 @@ def find(
     if timeline:
         encoded.draw(query, _local(timeline), top)
     return moments
+
+
+def index(
+    folder: Name,
+    *,
+    out: Name,
+    model: Name | None = None,
+    moments: Name | None = None,
+    backbone: Name | None = None,
+) -> None:
+    """Encode a folder for search. Run it again after adding, changing or removing files.
+
+    Args:
+        folder: Videos, at any depth; for an ICCA model, images and .txt files of one text a line.
+        out: The index's folder.
+        model: A Dual Encoding, VMRNet or ICCA run. Without one, the backbone works zero-shot.
+        moments: A VMRNet run that places the moment, where the model is Dual Encoding.
+        backbone: Hugging Face id or folder. With a model, where its backbone now is.
+    """
+    from crossreel.core.inference.library.index import update_index
+
+    runs = [run for run in (model, moments) if run]
+    update_index(
+        _local(folder), _local(environment.lasting(out)), runs, str(backbone) if backbone else None
+    )
+
+
+def search(index: Name, query: Name, *, top: int = 5, backbone: Name | None = None) -> list[Any]:
+    """Search an index for moments, images or texts.
+
+    Args:
+        index: A folder made by `crossreel index`.
+        query: A sentence; or an image file, to find texts in an ICCA index.
+        top: How many results.
+        backbone: Where the index's backbone now is, if it has moved.
+    """
+    from crossreel.core.inference.library.index import Library, as_query
+
+    return Library(index, backbone).search(as_query(query), top)
+
+
+def serve(index: Name, *, port: int = 8377, backbone: Name | None = None) -> None:
+    """Serve a search page for an index, to this machine only.
+
+    Args:
+        index: A folder made by `crossreel index`.
+        port: The port; 0 for any free one.
+        backbone: Where the index's backbone now is, if it has moved.
+    """
+    require(find_spec("flask"), "serve needs Flask. Install the extra: pip install '.[serve]'")
+    from crossreel.core.inference.library.index import Library
+    from crossreel.core.inference.library.server import open_server
+
+    with open_server(Library(index, backbone), port) as server:
+        say(f"Serving http://127.0.0.1:{server.socket.getsockname()[1]}/ until Ctrl-C")
+        server.serve_forever()
+
+
+def doctor(*, storage: Name | None = None) -> "list[Check]":
+    """Check versions, devices and kernels; on a cluster, also storage and a collective.
+
+    Args:
+        storage: A folder or URL that every node should share.
+    """
+    from crossreel.cluster.doctor import examine
+
+    return examine(environment.lasting(storage) if storage else None)

@@ -18,18 +18,31 @@ def _print_metrics(metrics: Mapping[str, float]) -> None:
         print(f"{name:<22}{value:7.2f}")
 
 
-def _print_moments(moments: Sequence[Any]) -> None:
+def _print_hits(hits: Sequence[Any]) -> None:
     from crossreel.core.inference.timeline import clock
 
-    for rank, moment in enumerate(moments, 1):
-        print(f"{rank:>2}. {clock(moment.start)} to {clock(moment.end)}  score {moment.score:.3f}")
+    for rank, hit in enumerate(map(dataclasses.asdict, hits), 1):
+        when = f"  {clock(hit['start'])} to {clock(hit['end'])}" if "start" in hit else ""
+        what = hit.get("video") or hit.get("image") or hit["text"]
+        what = "".join(c if c.isprintable() else "?" for c in what)  # no terminal escapes
+        concepts = ", ".join(hit.get("concepts", []))
+        print(f"{rank:>2}. {what}{when}  score {hit['score']:.3f}  {concepts}".rstrip())
+
+
+def _print_checks(checks: Sequence[Any]) -> None:
+    for check in checks:
+        print(f"{'ok' if check.ok else 'FAIL':<5}{check.name:<38}{check.detail}")
 
 
 # Each command's function, and how to print its result for a person.
 _COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None] | None]] = {
     "predict": (api.predict, None),
     "evaluate": (api.evaluate, _print_metrics),
-    "find": (api.find, _print_moments),
+    "find": (api.find, _print_hits),
+    "index": (api.index, None),
+    "search": (api.search, _print_hits),
+    "serve": (api.serve, None),
+    "doctor": (api.doctor, _print_checks),
 }
 
 
@@ -84,6 +97,8 @@ def _call(
         print(json.dumps(result, indent=2, default=dataclasses.asdict))
     elif show:
         show(result)
+    if function is api.doctor and not all(check.ok for check in result):
+        sys.exit(1)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -26,9 +26,12 @@ from crossreel.core.models.hubness import bank_rows
 from crossreel.core.models.packing import move
 from crossreel.core.parallel import batched
 from crossreel.core.progress import say
+from crossreel.core.storage import Location
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
+from crossreel.trainers.engine.report import Findings
 from crossreel.trainers.engine.task import Task
 
+Score = Callable[[Encoded, Encoded], Tensor]
 _MOST_WORDS = 20_000
 _ROWS_PER_BATCH = 256
 _COLLAPSED_SPREAD = 0.01
@@ -47,6 +50,7 @@ class DualEncodingConfig(RunConfig):
 class CaptionTask(Task[DualEncodingConfig]):
     name, config_type, data_kind = "dual_encoding", DualEncodingConfig, "captions"
     couples_samples = True
+    headline = ("t2v_R@1", "t2v_R@5", "t2v_R@10")
     demo_settings: ClassVar[dict[str, Any]] = {
         "epochs": 20,
         "batch_size": 64,
@@ -186,17 +190,7 @@ class CaptionTask(Task[DualEncodingConfig]):
         texts, videos = self.encode(model, clips)
         if not self.world.is_leader:
             return {}
-        metrics = {}
-        for direction, queries, gallery, pairs, missed in (
-            ("t2v", texts, videos, clips.pairs, clips.missed_captions),
-            ("v2t", videos, texts, clips.pairs[:, ::-1], clips.missed_videos),
-        ):
-            ranks = [*_ranks(model, queries, gallery, pairs), *[len(gallery.latent) + 10] * missed]
-            metrics |= {
-                f"{direction}_{name}": value
-                for name, value in recall_metrics(np.array(ranks)).items()
-            }
-        metrics["SumR"] = round(sum(value for name, value in metrics.items() if "R@" in name), 2)
+        metrics = _recalls(model.score, texts, videos, clips)
         metrics["spread"] = min(_spread(texts), _spread(videos))
         if metrics["spread"] < _COLLAPSED_SPREAD:
             say(
@@ -208,19 +202,43 @@ class CaptionTask(Task[DualEncodingConfig]):
     def score(self, metrics: dict[str, float]) -> float:
         return metrics["SumR"]
 
-    def summary(self, metrics: dict[str, float]) -> str:
-        return "text→video " + "  ".join(f"R@{k} {metrics[f't2v_R@{k}']:.1f}" for k in (1, 5, 10))
-
     def describe(self) -> dict[str, Any]:
         return {"model": asdict(self.model_config), "lexicon": asdict(self.lexicon)}
 
+    def finish(self, model: DualEncoder, run: Location) -> Findings:
+        findings = Findings()
+        for split, clips in self.splits.items():
+            if split != "train" and len(clips.pairs) and model.config.alignment:
+                texts, videos = self.encode(model, clips)
+                findings.baselines[f"{split}, zero-shot"] = _recalls(
+                    _backbone_alone, texts, videos, clips
+                )
+        return findings
 
-def _ranks(model: DualEncoder, queries: Encoded, gallery: Encoded, pairs: np.ndarray) -> np.ndarray:
+
+def _backbone_alone(queries: Encoded, gallery: Encoded) -> Tensor:
+    return queries.aligned[:, 0, :-1] @ gallery.aligned[:, 0, :-1].T
+
+
+def _recalls(
+    score: Score, texts: Encoded, videos: Encoded, clips: CaptionedClips
+) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for direction, queries, gallery, pairs, missed in (
+        ("t2v", texts, videos, clips.pairs, clips.missed_captions),
+        ("v2t", videos, texts, clips.pairs[:, ::-1], clips.missed_videos),
+    ):
+        ranks = [*_ranks(score, queries, gallery, pairs), *[len(gallery.latent) + 10] * missed]
+        metrics |= {f"{direction}_{name}": v for name, v in recall_metrics(np.array(ranks)).items()}
+    return metrics | {"SumR": round(sum(v for name, v in metrics.items() if "R@" in name), 2)}
+
+
+def _ranks(score: Score, queries: Encoded, gallery: Encoded, pairs: np.ndarray) -> np.ndarray:
     """The score is symmetric but for its scaling by query, so it serves both directions."""
     ranks = []
     for start in range(0, len(queries.latent), _ROWS_PER_BATCH):
         some = Encoded(*(part[start : start + _ROWS_PER_BATCH] for part in queries))
-        scores = model.score(some, gallery).cpu().numpy()
+        scores = score(some, gallery).cpu().numpy()
         own = pairs[(pairs[:, 0] >= start) & (pairs[:, 0] < start + len(scores))]
         relevant = np.zeros(scores.shape, bool)
         relevant[own[:, 0] - start, own[:, 1]] = True

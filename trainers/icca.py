@@ -6,25 +6,28 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
+from PIL import ImageOps
 from torch import Tensor
 
 from crossreel.core import storage
-from crossreel.core.data import generated_videos, pair_features
+from crossreel.core.data import generated_videos, images, pair_features
 from crossreel.core.data.batch_plan import Share
-from crossreel.core.data.frame_shards import decode_here
+from crossreel.core.data.frame_shards import decode_here, stored_jpegs
 from crossreel.core.data.pair_features import PairFeatures, label_matrix, label_names
 from crossreel.core.data.prepare_pairs import prepare_pairs
 from crossreel.core.errors import require
-from crossreel.core.metrics.retrieval import Precision, label_precision
+from crossreel.core.metrics.retrieval import RECALL_LEVELS, Precision, label_precision
 from crossreel.core.models.icca import losses
 from crossreel.core.models.icca.config import LossConfig, ModelConfig, Widths
 from crossreel.core.models.icca.model import ICCA, MODALITIES, Batch, collate
 from crossreel.core.storage import Location
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
+from crossreel.trainers.engine.report import Card, Findings, Picture, chart, picture
 from crossreel.trainers.engine.task import Phase, Task
 
 _SAMPLES_FOR_STATISTICS = 8192
 _ROWS_PER_BATCH = 1024
+_EXAMPLES = 5
 
 
 @dataclass
@@ -65,6 +68,7 @@ class ICCAConfig(RunConfig):
 class PairTask(Task[ICCAConfig]):
     name, config_type, data_kind = "icca", ICCAConfig, "pairs"
     couples_samples = True
+    headline = ("i2t_mAP", "t2i_mAP")
     demo_settings: ClassVar[dict[str, Any]] = {
         "epochs": 15,
         "batch_size": 64,
@@ -125,7 +129,7 @@ class PairTask(Task[ICCAConfig]):
         model = ICCA(self.config.model, self.widths, self.label_vectors)
         spread = np.arange(0, len(self.costs), -(-len(self.costs) // _SAMPLES_FOR_STATISTICS))
         for modality, rows in zip(MODALITIES, self.features.of("train", spread), strict=True):
-            model.student.standardise[modality].fit(torch.from_numpy(rows))
+            model.student.fit(modality, torch.from_numpy(rows))
         return model
 
     def load(self, share: Share) -> Batch:
@@ -167,13 +171,16 @@ class PairTask(Task[ICCAConfig]):
         asked, gallery = splits[split], splits[searched]
         names = label_names(asked, gallery)
         asked_labels, gallery_labels = (label_matrix(part.rows, names) for part in (asked, gallery))
-        images, texts = self.embed(model, split)
-        found = (images, texts) if searched == split else self.embed(model, searched)
+        by_image, by_text = self.embed(model, split)
+        found = (by_image, by_text) if searched == split else self.embed(model, searched)
         return {
             direction: label_precision(
                 queries, asked_labels, items, gallery_labels, self.config.top, asked.missed
             )
-            for direction, queries, items in (("i2t", images, found[1]), ("t2i", texts, found[0]))
+            for direction, queries, items in (
+                ("i2t", by_image, found[1]),
+                ("t2i", by_text, found[0]),
+            )
         }
 
     def evaluate(self, model: ICCA, split: str) -> dict[str, float]:
@@ -188,9 +195,6 @@ class PairTask(Task[ICCAConfig]):
     def score(self, metrics: dict[str, float]) -> float:
         return metrics["i2t_mAP"] + metrics["t2i_mAP"]
 
-    def summary(self, metrics: dict[str, float]) -> str:
-        return f"mAP image→text {metrics['i2t_mAP']:.3f}  text→image {metrics['t2i_mAP']:.3f}"
-
     def describe(self) -> dict[str, Any]:
         return {
             "model": asdict(self.config.model),
@@ -199,8 +203,47 @@ class PairTask(Task[ICCAConfig]):
             "vocabulary": self.features.vocabulary,
         }
 
-    def finish(self, model: ICCA, run: Location, results: dict[str, Any]) -> str:
-        return ""
+    def finish(self, model: ICCA, run: Location) -> Findings:
+        findings = Findings()
+        for split, curves in self.curves.items():
+            lines = {direction: (RECALL_LEVELS.tolist(), own) for direction, own in curves.items()}
+            findings.charts.append(chart(f"Precision on {split}", "recall", lines))
+        curves_file = {"recall": RECALL_LEVELS.tolist(), **self.curves}
+        self.world.on_leader(lambda: storage.write_json(run / "precision_recall.json", curves_file))
+        if "val" in self.curves:
+            findings.examples = self._examples(model)
+        return findings
+
+    def _examples(self, model: ICCA) -> dict[str, list[Card]]:
+        rows, embedded = self.features.splits["val"].rows, self.embed(model, "val")
+
+        def shown(row: dict[str, Any], modality: str) -> str:
+            if not self.uses_backbone:
+                return f"row {int(row['image']) + 1}, labelled {', '.join(row['labels'])}"
+            if modality == "text":
+                return row["captions"][0]
+            image = images.from_jpeg(stored_jpegs(self.data.shards, row["image"])[0])
+            return picture(ImageOps.fit(image, (112, 112)))
+
+        def card(asked: int, side: int) -> Card:
+            labels, query = rows[asked]["labels"], shown(rows[asked], MODALITIES[side])
+            best = np.argsort(-(embedded[1 - side] @ embedded[side][asked]))[:_EXAMPLES]
+            marked = [
+                (
+                    shown(rows[row], MODALITIES[1 - side]),
+                    not set(labels).isdisjoint(rows[row]["labels"]),
+                )
+                for row in best
+            ]
+            if isinstance(query, Picture):
+                return Card("", ", ".join(labels), [query], marked)
+            return Card(query, ", ".join(labels), [], marked)
+
+        some = range(0, len(rows), -(-len(rows) // _EXAMPLES))
+        return {
+            "Images found by text, on val": [card(row, 1) for row in some],
+            "Texts found by image, on val": [card(row, 0) for row in some],
+        }
 
 
 if __name__ == "__main__":

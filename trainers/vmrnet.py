@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,7 +19,9 @@ from crossreel.core.data.frame_shards import Sampling, decode_here, stored_jpegs
 from crossreel.core.data.prepare_videos import prepare_moments
 from crossreel.core.errors import require
 from crossreel.core.inference.moment_predictor import MomentPredictor
+from crossreel.core.inference.timeline import draw_timeline
 from crossreel.core.metrics.evaluate import MISS, Prediction, score, submission
+from crossreel.core.metrics.moments import iou
 from crossreel.core.models.backbone import VisionTower
 from crossreel.core.models.hubness import bank_rows
 from crossreel.core.models.vmrnet import losses
@@ -28,8 +31,11 @@ from crossreel.core.models.vmrnet.inputs import NO_VIDEO, Inputs, Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
 from crossreel.core.parallel import batched
 from crossreel.core.storage import Location
-from crossreel.trainers.engine.config import RunConfig
+from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
+from crossreel.trainers.engine.report import Card, Findings, picture
 from crossreel.trainers.engine.task import Task
+
+_EXAMPLES = 5
 
 
 @dataclass
@@ -43,6 +49,7 @@ class VMRNetConfig(RunConfig):
 
     stream: bool = False
     augment: bool = False
+    optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(lr=2e-3))
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
 
@@ -53,6 +60,7 @@ class VMRNetConfig(RunConfig):
 
 class MomentTask(Task[VMRNetConfig]):
     name, config_type, data_kind = "vmrnet", VMRNetConfig, "moments"
+    headline = ("MR-full-R1@0.5", "MR-full-R1@0.7", "MR-full-mAP")
     demo_settings: ClassVar[dict[str, Any]] = {
         "epochs": 12,
         "optimizer.lr": 3e-3,
@@ -70,7 +78,7 @@ class MomentTask(Task[VMRNetConfig]):
         self.encoder.backbone.require_text_tower()
         require(
             self.config.model.vtemo_layers <= len(self.encoder.taps),
-            "Each VTEMo layer needs a tapped layer. Add to features.taps, or lower model.vtemo_layers.",
+            "Each VTEMo layer needs a tap. Add to features.taps, or lower model.vtemo_layers.",
         )
         self.fps, self.frames = self.data.manifest["sampling"]["fps"], self.data.shards
         self.queries = {
@@ -127,14 +135,22 @@ class MomentTask(Task[VMRNetConfig]):
         rng = np.random.default_rng([self.config.seed, epoch, self.video_numbers[video]])
         return {"pixels": self.encoder.pixels(jpegs, images.random_alteration(rng)).numpy()}
 
-    def pairs(self, queries: Sequence[Query], epoch: int | None = None) -> list[Pair]:
-        """Give `epoch` for training."""
+    def pairs(
+        self, queries: Sequence[Query], epoch: int | None = None, encoded: bool = False
+    ) -> list[Pair]:
+        """Give `epoch` for training. `encoded` asks for features even when streaming."""
         names = [query.video for query in queries]
         if self.features:
             videos = self.features.read_arrays(names)
         else:
-            pixels = {name: self._pixels(name, epoch) for name in set(names)}
-            videos = [pixels[name] for name in names]
+            distinct = list(dict.fromkeys(names))
+            if encoded:
+                made = self.encoder.encode_videos(
+                    stored_jpegs(self.frames, name) for name in distinct
+                )
+            else:
+                made = (self._pixels(name, epoch) for name in distinct)
+            videos = list(map(dict(zip(distinct, made, strict=True)).__getitem__, names))
         texts = self.texts.read_arrays([query.text for query in queries])
         numbers = [NO_VIDEO if epoch is None else self.video_numbers[name] for name in names]
         return list(map(Pair, videos, texts, numbers))
@@ -169,7 +185,9 @@ class MomentTask(Task[VMRNetConfig]):
 
         def pairs() -> Iterator[tuple[Pair, float]]:
             for group in batched((queries[row] for row in mine), 32):
-                yield from zip(self.pairs(group), map(self.duration, group), strict=True)
+                yield from zip(
+                    self.pairs(group, encoded=model is None), map(self.duration, group), strict=True
+                )
 
         predictor = MomentPredictor(model, self.fps, self.world.device)
         parts = self.world.together(
@@ -182,11 +200,7 @@ class MomentTask(Task[VMRNetConfig]):
         return score(self.queries[split], self.predict(model, split))
 
     def score(self, metrics: dict[str, float]) -> float:
-        return metrics["MR-full-mAP"] + metrics["MR-full-R1@0.5"] + metrics["MR-full-R1@0.7"]
-
-    def summary(self, metrics: dict[str, float]) -> str:
-        names = ("R1@0.5", "R1@0.7", "mAP")
-        return "  ".join(f"{name} {metrics[f'MR-full-{name}']:.1f}" for name in names)
+        return sum(metrics[name] for name in self.headline)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -194,16 +208,42 @@ class MomentTask(Task[VMRNetConfig]):
             "widths": asdict(self.widths),
         }
 
-    def finish(self, model: VMRNet, run: Location, results: dict[str, Any]) -> str:
-        files = {
-            run / f"predictions_{split}.jsonl": submission(
-                self.queries[split], self.predict(model, split)
+    def finish(self, model: VMRNet, run: Location) -> Findings:
+        findings = Findings()
+        for split in [split for split in self.data.splits if split != "train"]:
+            queries, predictions = self.queries[split], self.predict(model, split)
+            file = run / f"predictions_{split}.jsonl"
+            self.world.on_leader(
+                partial(storage.write_bytes, file, submission(queries, predictions))
             )
-            for split in self.data.splits
-            if split != "train"
+            if any(query.windows for query in queries):
+                findings.baselines[f"{split}, zero-shot"] = score(
+                    queries, self.predict(None, split)
+                )
+            if split == "val" and self.world.is_leader:
+                findings.examples = self._examples(queries, predictions)
+        return findings
+
+    def _examples(
+        self, queries: list[Query], predictions: list[Prediction]
+    ) -> dict[str, list[Card]]:
+        def card(row: int) -> Card:
+            query, found = queries[row], predictions[row]
+            first_three = Prediction(found.windows[:3], found.saliency)
+            jpegs = stored_jpegs(self.frames, query.video)
+            drawn = draw_timeline(jpegs, self.duration(query), first_three, query.windows)
+            return Card(query.text, f"{query.video}, IoU {overlaps[row]:.2f}", [picture(drawn)])
+
+        overlaps = {
+            row: iou(np.array(found.windows[:1]), np.array(query.windows)).max()
+            for row, (query, found) in enumerate(zip(queries, predictions, strict=True))
+            if found.windows
         }
-        self.world.on_leader(lambda: [storage.write_bytes(*file) for file in files.items()])
-        return ""
+        ranked = sorted(overlaps, key=lambda row: -overlaps[row])
+        return {
+            "Best predictions on val": [card(row) for row in ranked[:_EXAMPLES]],
+            "Worst predictions on val": [card(row) for row in ranked[::-1][:_EXAMPLES]],
+        }
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,18 @@ _HUB_ONLY_WEIGHTS = "pytorch_model*.bin"
 class BackboneFiles:
     name: str
     folder: Path
-    revision: str
-    """The hub's commit, or a digest of a folder's files."""
-    from_hub: bool
+    revision: str | None = None
+    """The hub's commit."""
+
+    @cached_property
+    def content(self) -> str:
+        """A digest of the weights, the preprocessing and the tokenizer, wherever they came from."""
+        patterns = [
+            *_SMALL_FILES,
+            _WEIGHTS if any(self.folder.glob(_WEIGHTS)) else _HUB_ONLY_WEIGHTS,
+        ]
+        files = sorted(file for pattern in patterns for file in self.folder.glob(pattern))
+        return storage.digest_of([(file.name, _remembered_digest(file)) for file in files])
 
     @property
     def config(self) -> dict[str, Any]:
@@ -48,7 +58,7 @@ def find_backbone(name: str, revision: str | None = None) -> BackboneFiles:
     if name.startswith((".", "/", "~")):
         raise cannot_load(name, "there is no such folder")
     folder = _from_hub(name, revision)
-    return BackboneFiles(name, folder, folder.name, from_hub=True)
+    return BackboneFiles(name, folder, folder.name)
 
 
 def _from_folder(name: str, folder: Path) -> BackboneFiles:
@@ -59,14 +69,12 @@ def _from_folder(name: str, folder: Path) -> BackboneFiles:
         f"The backbone {name} has no model.safetensors, and pickled weights are never opened. "
         "Save it with save_pretrained.",
     )
-    files = sorted(file for pattern in [*_SMALL_FILES, _WEIGHTS] for file in folder.glob(pattern))
-    content = storage.digest_of([(file.name, _remembered_digest(file)) for file in files])
-    return BackboneFiles(name, folder, content, from_hub=False)
+    return BackboneFiles(name, folder)
 
 
 def _remembered_digest(file: Path) -> str:
     """Weights take seconds to read, so read them once for each state of the file."""
-    if file.suffix != ".safetensors":
+    if file.suffix not in (".safetensors", ".bin"):
         return storage.file_digest(file)
     note = storage.user_cache() / "digests" / storage.file_state(file)
     if not note.exists():

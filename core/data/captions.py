@@ -1,4 +1,4 @@
-"""Video captions: MSR-VTT's JSON and CSV, the Dual Encoding authors' text, or moment annotations."""
+"""Video captions: MSR-VTT's JSON and CSV, caption lines, or moment annotations."""
 
 import re
 from collections.abc import Iterator

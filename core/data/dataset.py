@@ -68,9 +68,7 @@ def carve(train_ids: Iterable[str], split: str = "val", most: int | None = None)
     count = min(max(1, round(_CARVED_FRACTION * len(ordered))), len(ordered) - 1)
     held_out = set(ordered[:count][:most])
     if held_out:
-        say(
-            f"No {split} split was given, so {len(held_out)} of {len(ordered)} in train are held out."
-        )
+        say(f"No {split} split was given: holding out {len(held_out)} of {len(ordered)}.")
     return held_out
 
 

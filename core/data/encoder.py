@@ -63,8 +63,8 @@ class Encoder:
         require(self.max_tokens >= 3, "features.max_tokens must be at least 3.")
 
     def key(self, *facts: Any) -> str:
-        """Names all that decides a feature. The revision covers weights and preprocessing."""
-        return storage.digest_of(_FEATURE_VERSION, self.backbone.files.revision, self.bf16, *facts)
+        """Names all that decides a feature."""
+        return storage.digest_of(_FEATURE_VERSION, self.backbone.files.content, self.bf16, *facts)
 
     def describe(self) -> dict[str, Any]:
         """What a saved model needs in order to make the same features again."""
@@ -72,7 +72,7 @@ class Encoder:
         return {
             "name": files.name,
             "revision": files.revision,
-            "from_hub": files.from_hub,
+            "content": files.content,
             "taps": self.taps,
             "max_tokens": self.max_tokens,
             "bf16": self.bf16,

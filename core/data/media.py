@@ -7,10 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from crossreel.core.errors import UserError, require
 
-VIDEO_SUFFIXES = frozenset(
-    [".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif"]
-    + [".mpg", ".mpeg", ".mts", ".m2ts", ".ts", ".flv", ".wmv", ".ogv", ".3gp"]
-)
+_USUAL = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif")
+VIDEO_SUFFIXES = frozenset([*_USUAL, ".mpg", ".mpeg", ".mts", ".m2ts", ".flv", ".wmv", ".3gp"])
 IMAGE_SUFFIXES = frozenset([".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif"])
 
 

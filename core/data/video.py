@@ -1,7 +1,7 @@
 """The frames that a player shows at regular times, decoding as little else as it can."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -41,20 +41,33 @@ class _Timeline:
     duration: float
     stamps_are_reliable: bool
 
-    def showing_at_clip_centres(self, fps: float) -> np.ndarray:
-        """For each clip, the position in `shown` of the frame on screen at its middle."""
-        count = clip_count(self.duration, fps)
-        if count > MAX_SAMPLED_FRAMES:
-            raise Unreadable(f"it would give {count:,} frames; the limit is {MAX_SAMPLED_FRAMES:,}")
-        centres = (np.arange(count) + 0.5) / fps
-        return np.maximum(np.searchsorted(self.seconds, centres + 1e-6, side="right") - 1, 0)
+    def showing_at(self, times: Sequence[float] | np.ndarray) -> list[int]:
+        """For each time, the position in `shown` of the frame on screen."""
+        return (np.searchsorted(self.seconds, np.add(times, 1e-6), "right") - 1).clip(0).tolist()
 
 
 def read_frames(path: Path, fps: float, short_side: int, skip_unneeded: bool = True) -> Frames:
-    """Upright JPEGs with square pixels, one for the middle of each clip of 1/fps seconds."""
+    """A frame for the middle of each clip of 1/fps seconds."""
+
+    def centres(duration: float) -> np.ndarray:
+        count = clip_count(duration, fps)
+        if count > MAX_SAMPLED_FRAMES:
+            raise Unreadable(f"it would give {count:,} frames; the limit is {MAX_SAMPLED_FRAMES:,}")
+        return (np.arange(count) + 0.5) / fps
+
+    return read_frames_at(path, centres, short_side, skip_unneeded)
+
+
+def read_frames_at(
+    path: Path,
+    times_for: Callable[[float], Sequence[float] | np.ndarray],
+    short_side: int,
+    skip_unneeded: bool = True,
+) -> Frames:
+    """Upright JPEGs with square pixels, at the times that `times_for` gives for the duration."""
     try:
         timeline = _scan(path)
-        positions = timeline.showing_at_clip_centres(fps).tolist()
+        positions = timeline.showing_at(times_for(timeline.duration))
         wanted = set(positions)
         jpegs: dict[int, bytes] = {}
         if skip_unneeded and timeline.stamps_are_reliable:
@@ -220,5 +233,5 @@ class _FrameEncoder:
         plane = self.reformatter.reformat(
             frame, *size, format="rgb24", interpolation="BICUBIC", threads=1
         ).planes[0]
-        image = Image.frombuffer("RGB", size, memoryview(plane), "raw", "RGB", plane.line_size, 1)
+        image = Image.frombytes("RGB", size, bytes(plane), "raw", "RGB", plane.line_size, 1)
         return to_jpeg(image.rotate(frame.rotation, expand=True) if frame.rotation else image)

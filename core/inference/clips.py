@@ -45,7 +45,7 @@ def write_clip(video: Path, start: float, end: float, out: IO[bytes]) -> None:
             packets.extend(picture.encode(upright))
 
         for frame in source.decode(stream, *heard):
-            time = frame.time or 0.0
+            time = getattr(frame, "time", None) or 0.0
             if isinstance(frame, av.AudioFrame) and sound and start <= time < end:
                 frame.pts = None
                 packets.extend(sound.encode(frame))

@@ -46,13 +46,15 @@ class Finder:
     def __init__(
         self,
         model: str | Path | None = None,
-        backbone: str | Path | None = None,
+        backbone: str | Path | Encoder | None = None,
         fps: float | None = None,
     ) -> None:
         device, network, tuned_by = hardware.default_device(), None, ""
-        if model is None:
+        sampling = Sampling(0.5 if fps is None else fps)
+        if isinstance(backbone, Encoder):
+            encoder = backbone
+        elif model is None:
             encoder = Encoder(str(backbone or DEFAULT_BACKBONE), FeatureConfig(), device)
-            sampling = Sampling(0.5 if fps is None else fps)
         else:
             saved = SavedModel.open(model, "vmrnet")
             encoder, sampling = (

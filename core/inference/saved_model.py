@@ -81,17 +81,20 @@ class SavedModel:
         ):
             name = self.folder.parent / saved["in_run"]
         features = FeatureConfig(
-            revision=saved["revision"] if saved["from_hub"] else None,
+            revision=saved["revision"],
             taps=saved["taps"],
             max_tokens=saved["max_tokens"],
             precision="auto" if saved["bf16"] else "fp32",
         )
         encoder = Encoder(str(moved_to or name), features, device)
-        files = encoder.backbone.files
-        # A commit and a digest cannot be compared, so a copy of a hub model is taken on trust.
-        require(
-            files.revision == saved["revision"] or (saved["from_hub"] and not files.from_hub),
-            f"{self.folder} was trained on the backbone {saved['name']}, and {files.name} now "
-            "differs from that. Give --backbone the original.",
-        )
+        require_same_backbone(saved, encoder, self.folder)
         return encoder
+
+
+def require_same_backbone(described: dict[str, Any], encoder: Encoder, made: object) -> None:
+    files = encoder.backbone.files
+    require(
+        files.content == described["content"],
+        f"{made} was made with the backbone {described['name']}, and {files.name} differs from "
+        "that. Give --backbone the original, or a copy of its files.",
+    )

@@ -27,7 +27,7 @@ def draw_timeline(
 ) -> Image.Image:
     """Thumbnails, the saliency curve, the true windows in green and the predicted ones in blue."""
     width, top = THUMBNAILS * _THUMBNAIL[0], _THUMBNAIL[1] + _CURVE
-    rows = [[(*window[:2], "true") for window in truth]] if truth else []
+    rows = [[(start, end, "true") for start, end in truth]] if truth else []
     rows += [[(start, end, f"{score:.2f}")] for start, end, score in prediction.windows]
     picture = Image.new("RGB", (width, top + _ROW * (len(rows) + 1)), "white")
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(12)

@@ -78,7 +78,7 @@ def feed_forward(width: int, dropout: float) -> nn.Sequential:
 
 
 class Block(nn.Module):
-    """A pre-norm transformer block. With neither `memory` nor `prompt`, frames attend to themselves."""
+    """A pre-norm transformer block: self-attention, unless given a `memory` or a `prompt`."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()

@@ -15,10 +15,10 @@ def bank_rows(sentences: int) -> np.ndarray:
 def hubness(embeddings: Tensor, bank: Tensor, hidden: Tensor | None = None) -> Tensor:
     """What to subtract from each embedding's cosine with a query.
 
-    An unseen video has no sentences in the bank, so in training `hidden`, [embeddings, bank],
-    marks each one's own.
+    An unseen video has no sentences in the bank, so in training `hidden`, which broadcasts
+    to [embeddings, bank], marks each one's own.
     """
     scores = _SHARPNESS * (embeddings @ bank.T).float()
     if hidden is not None:
         scores = scores.masked_fill(hidden, -_SHARPNESS)
-    return _WEIGHT / _SHARPNESS * scores.logsumexp(1)
+    return _WEIGHT / _SHARPNESS * scores.logsumexp(-1)

@@ -28,7 +28,7 @@ class Segments(NamedTuple):
         return cls(*map(torch.from_numpy, parts))
 
     def shift(self, values: Tensor, by: int) -> Tensor:
-        """Each row's neighbour `by` rows earlier (later, if negative); zero past a sample's ends."""
+        """Each row's neighbour `by` rows earlier (later, if negative); zero past the ends."""
         inside = self.before >= by if by > 0 else self.after >= -by
         return values.roll(by, 0) * inside[:, None]
 

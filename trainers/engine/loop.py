@@ -39,7 +39,6 @@ class Loop:
         self.checkpoints = Checkpoints(run / "checkpoints", self.config.checkpoint.keep)
         self.plan = BatchPlan(task.costs, self.config.batch_size, self.config.seed)
         self.position = Position()
-        self.log: MetricsLog | None = None
         self.best_score = -math.inf
         self._saved_at = time.monotonic()
         # Validation uses a plain copy: exactly what users load, and whole under ZeRO 3.
@@ -149,7 +148,7 @@ class Loop:
         return map_ahead(load, shares, threads, _STEPS_AHEAD)
 
     def _agree(self, engine: Engine, loaded: Any, has_stepped: bool, meter: Meter) -> Any:
-        """Between steps, all workers settle whether to save, stop or fail, so none is left waiting."""
+        """All workers settle whether to save, stop or fail, so that none is left waiting."""
         settings, step = self.config.checkpoint, self.position.step
         due = time.monotonic() - self._saved_at > 60 * settings.every_minutes or (
             settings.every_steps is not None and step % max(settings.every_steps, 1) == 0
@@ -177,7 +176,7 @@ class Loop:
                 metrics = self._validate(self._finite(engine.weights()), row["epoch"])
             row |= {f"val/{name}": value for name, value in metrics.items()}
             line += f"  val {self.task.summary(metrics)}" if metrics else ""
-        self.world.on_leader(lambda: self.log and self.log.add({**row, "time": time.time()}))
+        self.world.on_leader(lambda: self.log.add({**row, "time": time.time()}))
         if ends_epoch and self.world.is_leader:
             say(f"{line}  {self.progress.time_left()} left")
 
@@ -213,7 +212,6 @@ class Loop:
             checkpoint = Checkpoint(self.position, weights, self._finite(engine.moments()))
 
             def write() -> None:
-                assert self.log
                 self.log.sync()
                 self.checkpoints.save(checkpoint)
 

@@ -44,7 +44,7 @@ class Meter:
     def divergence(position: Position) -> str:
         return (
             f"The loss or the weights were no longer finite by step {position.step}, so nothing "
-            "more was saved. Lower optimizer.lr, and add --resume to go on from the last checkpoint."
+            "more was saved. Lower optimizer.lr, and add --resume to go on from a checkpoint."
         )
 
     def mean_terms(self, position: Position) -> dict[str, float]:

@@ -29,8 +29,9 @@ _FREE = (
     "checkpoint.",
     "cluster.",
     "features.cache",
+    "features.revision",
+    "features.precision",
 )
-_FREE += ("features.revision", "features.precision")
 _FREE_ON_REQUEST = ("epochs", "optimizer.", "loss.")
 
 
@@ -127,7 +128,7 @@ def check_inputs(run: Location, inputs: dict[str, str], config: RunConfig, recor
         require(
             inputs.get(name) == before,
             f"{run} was trained with another {name}: its fingerprint was {before[:12]} and is now "
-            f"{inputs.get(name, 'none')[:12]}. Give the original --{name.split()[0]}, or choose another --run.",
+            f"{inputs.get(name, 'none')[:12]}. Give the original, or choose another --run.",
         )
     if record:
         _FORMAT.write(run / _RECORD, {**fields, "inputs": inputs})

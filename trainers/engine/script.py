@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from crossreel.cluster import environment
 from crossreel.cluster.launch import StopRequest, launch
 from crossreel.core import settings, storage
@@ -21,7 +23,7 @@ from crossreel.core.progress import say
 from crossreel.core.storage import Location
 from crossreel.core.world import World
 from crossreel.trainers import TASKS
-from crossreel.trainers.engine import run_folder
+from crossreel.trainers.engine import report, run_folder
 from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.loop import Loop
 from crossreel.trainers.engine.task import Task
@@ -171,13 +173,18 @@ def _work(
     loop.position.spend("set-up and backbone", seconds_preparing)
     model = loop.train()
     results = {split: metrics for split in ("val", "test") if (metrics := loop.evaluate(split))}
-    task.finish(model, run, results)
+    with torch.no_grad():
+        findings = task.finish(model, run)
 
     def conclude() -> None:
+        summary = run.name, name, results, task.headline, loop.log.rows, loop.position.seconds
+        storage.write_bytes(
+            run / "report.html", report.render(*summary, settings.to_yaml(config), findings)
+        )
         storage.write_json(run / run_folder.RESULTS, results)
         for split, metrics in results.items():
             say(f"Best model, {split}: {task.summary(metrics)}")
-        say(f"Saved {run / 'model'}")
+        say(f"Saved {run / 'model'} and {run / 'report.html'}")
 
     world.on_leader(conclude)
     return results

@@ -18,6 +18,7 @@ from crossreel.core.data.local_cache import LocalCache
 from crossreel.core.storage import Location
 from crossreel.core.world import World
 from crossreel.trainers.engine.config import RunConfig
+from crossreel.trainers.engine.report import Findings
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -39,6 +40,8 @@ class Task(ABC, Generic[Config]):
     data_kind: ClassVar[str]
     demo_settings: ClassVar[dict[str, Any]]
     """Defaults for the generated set, which is too small for the full-size model."""
+    headline: ClassVar[tuple[str, ...]]
+    """The metrics that progress lines and charts show."""
     couples_samples: ClassVar[bool] = False
     """Whether a sample's loss depends on the rest of its batch, which rules out accumulation."""
 
@@ -56,7 +59,7 @@ class Task(ABC, Generic[Config]):
 
     def inputs(self) -> dict[str, str]:
         """Fingerprints of what the run trains on."""
-        backbone = {"backbone": self.encoder.backbone.files.revision} if self.uses_backbone else {}
+        backbone = {"backbone": self.encoder.backbone.files.content} if self.uses_backbone else {}
         return {"data": self.data.fingerprint(), **backbone}
 
     @cached_property
@@ -120,8 +123,10 @@ class Task(ABC, Generic[Config]):
         """What a saved model needs besides its weights and its backbone."""
 
     def summary(self, metrics: dict[str, float]) -> str:
-        return "  ".join(f"{name} {value:g}" for name, value in list(metrics.items())[:3])
+        return "  ".join(
+            f"{name.removeprefix('MR-full-')} {metrics[name]:.4g}" for name in self.headline
+        )
 
-    def finish(self, model: Any, run: Location, results: dict[str, Any]) -> str:
-        """Write the task's own outputs, and return its part of the report, as HTML."""
-        return ""
+    @abstractmethod
+    def finish(self, model: Any, run: Location) -> Findings:
+        """On all workers: write the task's own outputs, and gather its part of the report."""

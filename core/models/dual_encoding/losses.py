@@ -47,8 +47,7 @@ def losses(model: DualEncoder, batch: Batch, world: World) -> dict[str, Tensor]:
     config = model.config
     videos = model.encode_videos(batch.videos, batch.weight, world, batch.own_captions)
     texts = model.encode_texts(batch.texts, batch.text_embeddings, batch.weight, world)
-    sizes = [part.shape[1] for part in videos]
-    gallery = Encoded(*world.concatenate(torch.cat(with_chances(videos), 1)).split(sizes, 1))
+    gallery = Encoded(*map(world.concatenate, with_chances(videos)))
     # Each worker scores its own captions; all then hold the whole matrix, and a share of its loss.
     scores = world.concatenate(torch.stack(similarities(with_chances(texts), gallery), 1))
     teaches = batch.teaches / batch.teaches.sum().clamp_min(1)

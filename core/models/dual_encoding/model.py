@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from crossreel.core.data import words
 from crossreel.core.models.blocks import Dropout
+from crossreel.core.models.dual_encoding import alignment
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.encoders import GlobalBatchNorm, Sequences, TemporalLevels
 from crossreel.core.models.held_out import TRUST_SPEED
-from crossreel.core.models.hubness import hubness
 from crossreel.core.world import World
 from crossreel.kernels.jaccard import jaccard
 
@@ -26,7 +26,6 @@ class Encoded(NamedTuple):
     """A part that the model lacks has no columns."""
 
     aligned: Tensor
-    """The backbone's embedding, then a column that subtracts a video's hubness."""
     latent: Tensor
     concepts: Tensor
 
@@ -69,15 +68,6 @@ class Spaces(nn.Module):
         return [F.normalize(latent), logits]
 
 
-def aligned_videos(pooled: Tensor, bank: Tensor, hidden: Tensor | None = None) -> Tensor:
-    with torch.autocast(pooled.device.type, enabled=False):
-        return torch.cat([pooled, -hubness(pooled, bank, hidden)[:, None]], 1)
-
-
-def aligned_texts(embeddings: Tensor) -> Tensor:
-    return F.pad(embeddings.float(), (0, 1), value=1.0)
-
-
 class DualEncoder(nn.Module):
     bank: Tensor
 
@@ -107,11 +97,10 @@ class DualEncoder(nn.Module):
         frames, scale = F.normalize(videos.values.float()), self.lexicon.frame_width**0.5
         pooled = F.normalize(videos.segments.mean(frames))
         levels = [scale * pooled, self.video_levels(scale * frames, videos)]
-        aligned = (
-            aligned_videos(pooled, self.bank, own_captions)
-            if self.config.alignment
-            else pooled[:, :0]
-        )
+        aligned = pooled[:, :0]
+        if self.config.alignment:
+            hidden = None if own_captions is None else own_captions[:, None]
+            aligned = alignment.of_videos(frames, videos.segments, self.bank, hidden)
         return Encoded(aligned, *self.video_spaces(levels, weight, world))
 
     def encode_texts(
@@ -134,7 +123,7 @@ class DualEncoder(nn.Module):
         if self.config.alignment:
             assert embeddings is not None
             levels.append(embeddings.float() * self.lexicon.frame_width**0.5)
-            aligned = aligned_texts(embeddings)
+            aligned = alignment.of_texts(embeddings)
         return Encoded(aligned, *self.text_spaces(levels, weight, world))
 
     def mix(self) -> Tensor:
@@ -169,9 +158,11 @@ def with_chances(encoded: Encoded) -> Encoded:
 
 
 def similarities(texts: Encoded, videos: Encoded) -> tuple[Tensor, Tensor, Tensor]:
-    """In the backbone's space, the latent one and that of concepts; zeros for one that is absent."""
+    """In the backbone's space, the latent one and that of concepts; zeros where absent."""
     with torch.autocast(texts.latent.device.type, enabled=False):  # ranks need the precision
-        aligned, latent = texts.aligned @ videos.aligned.T, texts.latent @ videos.latent.T
+        latent = texts.latent @ videos.latent.T
+        is_aligned = texts.aligned.shape[1] > 0
+        aligned = alignment.similarity(texts.aligned, videos.aligned) if is_aligned else 0 * latent
     has_concepts = texts.concepts.shape[1] > 0
     return aligned, latent, jaccard(texts.concepts, videos.concepts) if has_concepts else 0 * latent
 

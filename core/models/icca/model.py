@@ -1,6 +1,6 @@
 """ICCA's teacher, which reads labels, and its student, which does not."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -165,8 +165,17 @@ class Student(nn.Module):
             {m: StudentSide(config, n, widths.labels) for m, n in inputs.items()}
         )
 
+    def fit(self, modality: str, features: Tensor) -> None:
+        cast(Standardise, self.standardise[modality]).fit(features)
+
     def chances(self, logits: Tensor) -> Tensor:
         return logits.softmax(1) if self.widths.one_label_each else logits.sigmoid()
+
+    def chances_in(self, embeddings: Tensor) -> Tensor:
+        """The label probabilities that `embed` put in, or no columns if it put none."""
+        most = 1 if self.widths.one_label_each else self.widths.labels
+        by_labels = embeddings[:, self.config.width :]
+        return (F.normalize(by_labels) * most**0.5)[:, :-2]
 
     def embed(self, modality: str, features: Tensor) -> Tensor:
         """Unit vectors, whose image-text cosine mixes the common space's with the expected number

@@ -98,7 +98,7 @@ class BoundaryHead(Head):
             inside = np.arange(*frame_range((start, end), frames))
             back[inside], ahead[inside] = inside - inside[0], inside[-1] - inside
             weight[inside], window[inside] = 1 / len(inside), (start, end)
-        balance = np.full(frames, len(windows) / max(np.count_nonzero(weight), 1), np.float32)
+        balance = np.full(frames, len(windows) / max(int((weight > 0).sum()), 1), np.float32)
         return {
             "back": back,
             "ahead": ahead,

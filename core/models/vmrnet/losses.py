@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -35,7 +36,7 @@ def sample_targets(
 def collate_targets(
     samples: Sequence[dict[str, np.ndarray]], rows: int, per_moment: float, per_frame: float
 ) -> Targets:
-    """`per_moment` and `per_frame` are one over the whole step's counts, so workers' parts add up."""
+    """`per_moment` and `per_frame` are one over the step's counts, so workers' parts add up."""
     lengths = [len(sample["weight"]) for sample in samples]
     shares = {"per_moment": per_moment, "per_frame": per_frame}
     return {name: pack([sample[name] for sample in samples], rows) for name in samples[0]} | {
@@ -58,4 +59,4 @@ def losses(
     final, aligned = model(inputs)
     if aligned is None:
         return terms(final)
-    return terms(final) | {"alignment": sum(terms(aligned).values())}  # type: ignore[dict-item]
+    return terms(final) | {"alignment": torch.stack([*terms(aligned).values()]).sum()}

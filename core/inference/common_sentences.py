@@ -1,0 +1,19 @@
+"""Everyday descriptions of video. With no training captions, these serve as the hubness bank."""
+
+_SUBJECTS = ("a man", "a woman", "a child", "a group of people")
+_ACTIONS = (
+    "talking to the camera, walking outside, cooking in a kitchen, singing on a stage, dancing, "
+    "playing a sport, driving a vehicle, sitting in a room, working with tools, eating, "
+    "playing with an animal, being interviewed, showing a product, swimming, using a computer, "
+    "playing an instrument, laughing, fighting, giving a speech, shopping"
+)
+_SCENES = (
+    "a cartoon, a video game, a news report, a movie scene, a music video, an advertisement, "
+    "text on a screen, a slide show, a city street, a landscape, the sea, a forest, a crowd, "
+    "a car on a road, an aircraft, a dog, a cat, wild animals, birds, food on a plate, a machine, "
+    "a building, a living room, an office, a classroom, a hospital, a stadium, toys, clothes, "
+    "a close-up of hands, a fire, the night sky, snow, a garden, a train, a television show"
+)
+SENTENCES = [f"{who} is {what}" for who in _SUBJECTS for what in _ACTIONS.split(", ")] + [
+    f"a video of {scene}" for scene in _SCENES.split(", ")
+]
