@@ -41,9 +41,14 @@ class ClusterConfig:
 class StopRequest(threading.Event):
     """Set when the run should save and end."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.watched = threading.Event()
+
     @contextmanager
     def on_signals(self) -> Iterator[None]:
         """Inside the block, a first SIGTERM or Ctrl-C sets this, and a second acts as usual."""
+        self.watched.set()
         if threading.current_thread() is not threading.main_thread():
             yield
             return

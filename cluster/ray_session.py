@@ -16,9 +16,10 @@ from crossreel.core.parallel import usable_cores
 
 
 @contextmanager
-def connected() -> Iterator[None]:
+def connected() -> Iterator[bool]:
+    """Gives whether the cluster is a private one."""
     if ray.is_initialized():  # the calling program's own
-        yield
+        yield False
         return
     with ExitStack() as stack:
         if environment.has_ray_cluster():
@@ -26,7 +27,7 @@ def connected() -> Iterator[None]:
         else:
             stack.enter_context(_private_cluster())
         stack.callback(ray.shutdown)
-        yield
+        yield not environment.has_ray_cluster()
 
 
 def _join() -> None:

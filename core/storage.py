@@ -109,6 +109,13 @@ def remove(path: Location) -> None:
         _attempt(path, lambda: path.exists() and path.fs.rm(path.path, recursive=True))
 
 
+def remove_unfinished(folder: Location) -> None:
+    """Delete what killed writers left. Only for a folder that no other process writes to."""
+    if isinstance(folder, Path):
+        for partial in folder.glob(".*.partial"):
+            partial.unlink()
+
+
 def read_bytes(path: Location) -> bytes:
     return _attempt(path, path.read_bytes)
 

@@ -32,10 +32,8 @@ class Graph:
         # Forming the matrix takes fewer operations while the nodes are fewer than about the width.
         self.is_small = total is None and len(features) < 0.8 * features.shape[1]
         features, labels = features.contiguous(), labels.to(features.dtype).contiguous()
-        if self.is_small:
-            self.matrix = _SmallGraph.apply(features, labels, shares, self.dtype)
-        else:
-            self.matrix = _Factors.apply(features, labels, shares, self.dtype, total)
+        form = _SmallGraph if self.is_small else _Factors
+        self.matrix = form.apply(features, labels, shares, self.dtype, total)
 
     def aggregate(self, values: Tensor, relu: bool = False) -> Tensor:
         """½ (I + D^-½ A D^-½) `values`, then ReLU if asked."""
@@ -152,44 +150,48 @@ def _summed(tensor: Tensor, total: SumOverWorkers | None) -> Tensor:
     return tensor if total is None else total(tensor)
 
 
+def _make_factors(
+    ctx: Any, features: Tensor, labels: Tensor, shares: list[float], dtype: torch.dtype,
+    total: SumOverWorkers | None,
+) -> Tensor:  # fmt: skip
+    unit = _unit_rows(features, labels, shares)
+    sums = _summed(unit.sum(0), total)
+    factors, roots = _scale_by_degree(unit, sums, dtype)
+    ctx.save_for_backward(features, factors, roots, sums)
+    ctx.share, ctx.total = shares[0], total
+    return factors
+
+
+def _through_factors(ctx: Any, d_factors: Tensor) -> Tensor:
+    features, factors, roots, sums = ctx.saved_tensors
+    pulls = _degree_gradient(roots, factors, d_factors)
+    d_sums = _summed((pulls.to(factors.dtype) @ factors).to(sums.dtype), ctx.total)
+    return _feature_gradient(features, d_factors, roots, pulls, sums, d_sums, ctx.share)
+
+
 class _Factors(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, features: Tensor, labels: Tensor, shares: list[float], dtype: torch.dtype,
-        total: SumOverWorkers | None,
-    ) -> Tensor:  # fmt: skip
-        with torch.autocast(features.device.type, enabled=False):
-            unit = _unit_rows(features, labels, shares)
-            sums = _summed(unit.sum(0), total)
-            factors, roots = _scale_by_degree(unit, sums, dtype)
-        ctx.save_for_backward(features, factors, roots, sums)
-        ctx.share, ctx.total = shares[0], total
-        return factors
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        return _make_factors(ctx, *arguments)
 
     @staticmethod
     def backward(ctx: Any, d_factors: Tensor) -> tuple[Tensor | None, ...]:
-        features, factors, roots, sums = ctx.saved_tensors
-        d_factors = d_factors.contiguous()
-        pulls = _degree_gradient(roots, factors, d_factors)
-        d_sums = _summed((pulls.to(factors.dtype) @ factors).to(sums.dtype), ctx.total)
-        d_features = _feature_gradient(features, d_factors, roots, pulls, sums, d_sums, ctx.share)
-        return d_features, None, None, None, None
+        return _through_factors(ctx, d_factors.contiguous()), None, None, None, None
 
 
-class _SmallGraph(_Factors):
+class _SmallGraph(torch.autograd.Function):
     """½ (I + Q Qᵀ) itself. It is symmetric, so one product gives Q's gradient."""
 
     @staticmethod
-    def forward(  # type: ignore[override]
-        ctx: Any, features: Tensor, labels: Tensor, shares: list[float], dtype: torch.dtype
-    ) -> Tensor:
-        factors = _Factors.forward(ctx, features, labels, shares, dtype, None)
-        identity = torch.eye(len(factors), dtype=dtype, device=factors.device)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        factors = _make_factors(ctx, *arguments)
+        identity = torch.eye(len(factors), dtype=factors.dtype, device=factors.device)
         return torch.addmm(identity, factors, factors.T, beta=0.5, alpha=0.5)
 
     @staticmethod
     def backward(ctx: Any, d_matrix: Tensor) -> tuple[Tensor | None, ...]:
-        return _Factors.backward(ctx, (0.5 * (d_matrix + d_matrix.T)) @ ctx.saved_tensors[1])[:4]
+        d_factors = (0.5 * (d_matrix + d_matrix.T)) @ ctx.saved_tensors[1]
+        return _through_factors(ctx, d_factors), None, None, None, None
 
 
 class _Aggregate(torch.autograd.Function):

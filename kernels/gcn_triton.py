@@ -189,7 +189,9 @@ def row_config(width: int) -> dict[str, int]:
     return {"COLUMNS": columns, "num_warps": min(16, max(2, columns // 256))}
 
 
-def product_config(dtype: torch.dtype) -> dict[str, int]:
+def product_config(dtype: torch.dtype, products: int = 1) -> dict[str, int]:
+    if dtype.itemsize == 2 and products > 1:
+        return {"BLOCK": 64, "STEP": 32, "num_warps": 4, "num_stages": 3}
     if dtype.itemsize == 2:
         return {"BLOCK": 128, "STEP": 32, "num_warps": 8, "num_stages": 3}
     return {"BLOCK": 64, "STEP": 16, "num_warps": 4, "num_stages": 2}
@@ -254,7 +256,7 @@ def factor_gradient(
     d_pooled: Tensor,
     out: Tensor,
 ) -> None:
-    config = product_config(values.dtype)
+    config = product_config(values.dtype, products=2)
     factor_gradient_kernel[_grid(config, *out.shape)](
         values, pooled, d_out, d_out if gate is None else gate, d_pooled, out, len(out),
         *pooled.shape, GATED=gate is not None, **config,

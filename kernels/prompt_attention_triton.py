@@ -217,7 +217,7 @@ def launch_config(dtype: torch.dtype, width: int) -> dict[str, int]:
     if dtype.itemsize == 2:
         return {"BLOCK": 64, "STEP": 32 if width <= 64 else 16, "num_warps": 4, "num_stages": 2}
     # Three products in place of one take registers, so float32 gets smaller tiles.
-    block, warps = (32, 4) if width <= 64 else (16, 8)
+    block, warps = (16, 4) if width <= 64 else (16, 8)
     return {"BLOCK": block, "STEP": 16, "num_warps": warps, "num_stages": 2}
 
 

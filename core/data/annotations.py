@@ -63,7 +63,7 @@ def window_fault(window: Window, duration: float) -> str | None:
         return "reversed" if start > end else "empty"
     if start >= duration or end <= 0:
         return "out-of-range"
-    return "overrunning" if start < 0 or end > duration + 0.01 else None
+    return "overrunning" if start < 0 or end > duration + 1e-3 else None
 
 
 def read_queries(path: Path) -> list[Query]:
@@ -83,7 +83,7 @@ def parse_queries(path: Path, text: str) -> list[Query]:
     if text_files.is_json(text):
         return list(_json(path, text))
     first = text.lstrip().partition("\n")[0][:2000]
-    if "##" in first.lstrip("#") or not first:
+    if not first or ("##" in first.lstrip("#") and path.suffix.lower() not in (".csv", ".tsv")):
         return list(_charades(path, text))
     return _table(path, text)
 

@@ -34,6 +34,7 @@ def begin(out: Location, *plan: Any) -> None:
         not names or resumable,
         f"{out} already holds files, and is never overwritten. Choose another --out, or remove it.",
     )
+    storage.remove_unfinished(out / "frames")
     storage.write_bytes(out / _UNFINISHED, claim)
 
 

@@ -65,7 +65,7 @@ def decode_here(
             if isinstance(frames, str):
                 skipped[file] = frames
             else:
-                yield _frame_sample(file, frames)
+                yield frame_sample(file, frames)
 
     # One stream across all the shards, so that no core idles at the end of each.
     threads = threads or usable_cores()
@@ -77,7 +77,7 @@ def decode_here(
         yield job
 
 
-def _frame_sample(file: str, frames: images.Frames) -> Sample:
+def frame_sample(file: str, frames: images.Frames) -> Sample:
     facts = {"frames": len(frames.jpegs), "duration": frames.duration}
     fields = {f"{number:06d}.jpg": jpeg for number, jpeg in enumerate(frames.jpegs)}
     return Sample(file, {"json": json.dumps({"id": file, **facts}).encode(), **fields}, facts)

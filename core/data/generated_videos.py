@@ -15,6 +15,7 @@ from PIL import Image
 
 from crossreel.core.data.annotations import Query, Window
 
+Sizes = dict[str, int]
 SIDE, RATE = 32, 2
 COLOURS = {
     "red": (230, 30, 30),
@@ -117,9 +118,11 @@ def write_pair_set(folder: Path, images: dict[str, int], seed: int = 0) -> Path:
     return folder / "pairs.jsonl"
 
 
-def write_backbone(folder: Path, seed: int = 0) -> None:
-    """CLIP's architecture, tiny and untrained. Its features keep colour and place, but its two
-    towers are not aligned, so all that a model gets right on it was learned from the labels."""
+def write_backbone(
+    folder: Path, vision: Sizes | None = None, text: Sizes | None = None, projection: int = 64
+) -> None:
+    """CLIP's architecture, untrained, and tiny unless sizes are given. Its features keep colour
+    and place, but its towers are not aligned, so all that a model gets right was learned."""
     import tokenizers
     import torch
     import transformers
@@ -129,23 +132,23 @@ def write_backbone(folder: Path, seed: int = 0) -> None:
     end = vocabulary["<end>"]
     tower = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
     tower["num_hidden_layers"] = 4
-    text = {
+    ids = {
         "vocab_size": len(vocabulary),
         "bos_token_id": 0,
         "eos_token_id": end,
         "pad_token_id": end,
     }
     config = transformers.CLIPConfig(
-        text_config=tower | text,
-        vision_config=tower | {"image_size": SIDE, "patch_size": SIDE},
-        projection_dim=64,
+        text_config=tower | ids | (text or {}),
+        vision_config=tower | {"image_size": SIDE, "patch_size": SIDE} | (vision or {}),
+        projection_dim=projection,
     )
     with torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(0)
         model = transformers.CLIPModel(config)
         # One patch, with filters that vary smoothly across it, so that near places look alike.
         embeddings = model.vision_model.embeddings
-        coarse = torch.randn(64, 3, 2, 2) / SIDE**2
+        coarse = torch.randn(config.vision_config.hidden_size, 3, 2, 2) / SIDE**2
         embeddings.patch_embedding.weight[:] = torch.nn.functional.interpolate(
             coarse, SIDE, mode="bilinear"
         )
@@ -160,6 +163,7 @@ def write_backbone(folder: Path, seed: int = 0) -> None:
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, unk_token="<unk>", pad_token="<end>", eos_token="<end>"
     ).save_pretrained(folder)
-    size = {"size": {"shortest_edge": SIDE}, "crop_size": {"height": SIDE, "width": SIDE}}
+    side = config.vision_config.image_size
+    size = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
     processor = {"image_processor_type": "CLIPImageProcessor", **size}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))

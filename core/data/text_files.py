@@ -134,6 +134,13 @@ def _find_header(
                 twice = [name for name in header if name and header.count(name) > 1]
                 if twice:
                     raise UserError(f"{path}, line {number}: two '{twice[0]}' columns. Keep one.")
+                for cell, name in zip(cells, header, strict=True):
+                    meant = canonical.get(_heading(re.sub(r"[(\[].*|_ms$|_frames?$", "", cell)))
+                    require(
+                        name or not meant or meant in header,
+                        f"{path}, line {number}: the unit of '{cell}' is not read. Name the "
+                        f"column '{meant}', and give times in seconds.",
+                    )
                 return delimiter, number, header
     raise UserError(f"{path}: no header row. Add one with the columns {', '.join(required)}.")
 

@@ -144,6 +144,9 @@ def _check_whole(path: Path, stream: VideoStream, family: str) -> None:
     size = path.stat().st_size
     with path.open("rb") as file:
         head = file.read(256)
+        file.seek(max(size - 64, 0))
+        if family == "gif" and b"\0;" not in file.read():
+            raise Unreadable("it is truncated: its trailer is missing")
     promised = 0
     if family.startswith("mov") and len(stream.index_entries):
         last = stream.index_entries[len(stream.index_entries) - 1]

@@ -15,13 +15,43 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from crossreel.kernels import prompt_attention_triton
+from crossreel.kernels import gcn_triton, jaccard_triton, prompt_attention_triton
 
 TYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 def configurations():
     """(kernel, element type, types of the other pointers, settings, whether it multiplies)."""
+    yield from attention_configurations()
+    yield from gcn_configurations()
+    for outputs, kernel in product([1, 1 << 30], ["min_sums_kernel", "step_sums_kernel"]):
+        settings = jaccard_triton.launch_config(outputs)
+        yield getattr(jaccard_triton, kernel), torch.float32, {}, settings, False
+
+
+def gcn_configurations():
+    module = gcn_triton
+    wide = dict.fromkeys(["P", "Sums", "DSums", "Roots", "Pulls", "Parts"], "fp32")
+    for dtype in (torch.float32, torch.bfloat16):
+        rows = ["unit_rows", "scale_by_degree", "degree_gradient", "feature_gradient"]
+        for name, width in product(rows, [528, 1056, 8288] if dtype.itemsize == 2 else [1056]):
+            yield getattr(module, f"{name}_kernel"), dtype, wide, module.row_config(width), False
+        for gated in (False, True):
+            for kernel, extra in (
+                (module.pool_kernel, {"SPLIT": 1024}),
+                (module.spread_kernel, {"RELU": not gated}),
+                (module.factor_gradient_kernel, module.product_config(dtype, products=2)),
+            ):
+                yield (
+                    kernel,
+                    dtype,
+                    wide,
+                    {"GATED": gated, **module.product_config(dtype), **extra},
+                    True,
+                )
+
+
+def attention_configurations():
     module = prompt_attention_triton
     others = {"LogSum": "fp32", "frame_offsets": "i32", "prompt_offsets": "i32"}
     # fp16 takes bf16's configurations, and the modes differ only by loops that are left out.

@@ -31,3 +31,11 @@ def poison_new_tensors(monkeypatch):
         return empty.fill_(torch.nan) if empty.is_floating_point() else empty
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture
+def compile_whole(device, poison_new_tensors, monkeypatch):
+    monkeypatch.delattr(torch.Tensor, "new_empty")  # the poisoning wrapper cannot be traced
+    torch._dynamo.reset()
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    return lambda function: torch.compile(function, fullgraph=True, backend=backend)

@@ -97,12 +97,8 @@ def test_autocast(device):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_compiles_into_one_graph(device, mode, monkeypatch):
-    monkeypatch.delattr(torch.Tensor, "new_empty")  # the poisoning wrapper cannot be traced
-    torch._dynamo.reset()
-    backend = "inductor" if device.type == "cuda" else "aot_eager"
-    compiled = torch.compile(prompt_attention, fullgraph=True, backend=backend)
-    check(*make_case(mode, [20, 37], [4, 1], device), operation=compiled)
+def test_compiles_into_one_graph(device, mode, compile_whole):
+    check(*make_case(mode, [20, 37], [4, 1], device), operation=compile_whole(prompt_attention))
 
 
 def test_mismatched_shapes_are_refused():

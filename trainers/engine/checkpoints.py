@@ -48,6 +48,7 @@ class Checkpoints:
         name = f"step-{checkpoint.position.step:09d}.safetensors"
         tensors = {f"weights/{key}": value for key, value in checkpoint.weights.items()}
         position = {"position": asdict(checkpoint.position)}
+        storage.remove_unfinished(self.folder)
         tensor_files.save(self.folder / name, _KIND, tensors | checkpoint.moments, position)
         # Any with a later step were passed over as damaged, and do not count among those kept.
         for old in [other for other in self._names() if other <= name][: -self.keep]:

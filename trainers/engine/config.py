@@ -1,5 +1,6 @@
 """Settings that every trainer has."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,6 +20,7 @@ class OptimizerConfig:
         lr: The peak learning rate.
         weight_decay: Applies to all trained parameters.
         clip: The largest gradient norm; 0 for no clipping.
+        epsilon: Adam's epsilon.
         schedule: cosine warms up, then falls to zero. plateau shrinks by 1% an epoch, and halves
             after three epochs with no better validation score.
     """
@@ -27,10 +29,13 @@ class OptimizerConfig:
     lr: float = 1e-3
     weight_decay: float = 1e-4
     clip: float = 1.0
+    epsilon: float = 1e-8
     schedule: Literal["cosine", "constant", "plateau"] = "cosine"
 
     def __post_init__(self) -> None:
-        require(self.lr > 0, "optimizer.lr must be above 0.")
+        require(
+            0 < self.lr < math.inf and self.epsilon > 0, "optimizer.lr and epsilon must be above 0."
+        )
         require(min(self.weight_decay, self.clip) >= 0, "Decay and clip cannot be negative.")
 
 

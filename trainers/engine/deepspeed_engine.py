@@ -74,6 +74,7 @@ class Engine:
         self.adam = torch.optim.Adam(
             self.trained.values(),
             config.optimizer.lr,
+            eps=config.optimizer.epsilon,
             weight_decay=config.optimizer.weight_decay,
             decoupled_weight_decay=config.optimizer.name == "adamw",
             fused=True,
@@ -140,6 +141,8 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
+        # It keeps a copy of the process group, which the next run in this process would trip on.
+        self._deepspeed.utils.groups._WORLD_GROUP = None
 
 
 def _deepspeed_config(config: RunConfig) -> dict[str, Any]:

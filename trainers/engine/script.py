@@ -86,7 +86,7 @@ def train(
     config = _with_absolute_paths(config, run)
 
     if environment.under_torchrun():  # there is no driver, so the first worker does its part
-        work = partial(_work_without_driver, name, config, resume)
+        work = partial(work_without_driver, name, config, resume)
         results = launch(work, config.workers, config.cluster)
     else:
         with run_folder.locked(run):
@@ -138,7 +138,7 @@ def _set_up(task: type[Task], config: RunConfig, resume: bool) -> str:
     return token
 
 
-def _work_without_driver(
+def work_without_driver(
     name: str, config: RunConfig, resume: bool, world: World, stop: StopRequest
 ) -> dict[str, Any]:
     with ExitStack() as held:

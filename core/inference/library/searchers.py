@@ -34,7 +34,6 @@ from crossreel.core.world import World
 Nearest = Callable[[str, np.ndarray, int], list[tuple[Segment, str, int]]]
 """(kind, query vector, count) to the best rows, each as a segment, a file and a row of that."""
 _CLIP_SECONDS = 8.0
-_FINDER_WEIGHT = 0.01
 _SHORTLISTED_VIDEOS, _CONCEPTS_SHOWN = 20, 4
 
 
@@ -185,8 +184,8 @@ class VideoSearcher:
         places, clips = [], []
         predictions = self.finder.predictor.predict(pairs, max(3, top))
         for (name, _), (pair, _), prediction in zip(videos, pairs, predictions, strict=True):
-            for start, end, confidence in prediction.windows:
-                places.append((name, start, end, confidence))
+            for start, end, _ in prediction.windows:
+                places.append((name, start, end))
                 first, stop = frame_range((start * self.fps, end * self.fps), len(pair))
                 clips.append(pair.video["embedding"][first:stop])
         if not clips:
@@ -198,8 +197,7 @@ class VideoSearcher:
                 if self.model
                 else alignment.similarity(asked.aligned, found.aligned)
             )
-        # A sliver of the right scene matches as well as all of it, so the finder has a say too.
-        scores = match[0].cpu().numpy() + _FINDER_WEIGHT * np.log([max(p[3], 1e-6) for p in places])
+        scores = match[0].cpu().numpy()
         names = self.model.lexicon.concepts if self.model else []
         own, theirs = asked.concepts[0].cpu().numpy(), found.concepts.cpu().numpy()
         return [

@@ -17,7 +17,7 @@ from crossreel.core.inference.clips import write_clip
 from crossreel.core.inference.library.index import Library
 from crossreel.core.inference.timeline import clock
 
-_RESULTS, _THUMBNAIL_SIDE, _LONGEST_CLIP_SECONDS = 12, 180, 600
+_RESULTS, _THUMBNAIL_SIDE, _LONGEST_CLIP_SECONDS = 24, 180, 600
 _PAGE = Path(__file__).with_name("search_page.html.jinja")
 
 

@@ -143,7 +143,8 @@ class Store:
 
     def delete_unused(self) -> None:
         used = {*self.segments, *(own["number"] for own in self.manifest["approximate"].values())}
+        storage.remove_unfinished(self.folder / "segments")
         for path in (self.folder / "segments").glob("*"):
             number = re.fullmatch(r"(\d+)\.(tar|json|npy|faiss)", path.name)
-            if path.suffix == ".partial" or (number and int(number[1]) not in used):
+            if number and int(number[1]) not in used:
                 path.unlink()

@@ -1,0 +1,1 @@
+"""Plain implementations. Tests also check ours against them."""

@@ -1,0 +1,31 @@
+# Your own hosts, which all mount /mnt/shared. Change the addresses and the user. Then, from the
+# repository root: ray up cluster/on_premises.yaml
+cluster_name: crossreel
+auth_mode: token
+provider:
+  type: local
+  head_ip: node1.example.com
+  worker_ips: [node2.example.com, node3.example.com]
+auth:
+  ssh_user: ubuntu
+
+# Read by `ray up` only as a note: where data and runs live, and a job that uses them.
+metadata:
+  storage: /mnt/shared/crossreel
+  job: python trainers/vmrnet.py --data /mnt/shared/crossreel/data --run /mnt/shared/crossreel/runs/first
+
+file_mounts:
+  ~/crossreel-source: .
+rsync_exclude: [.git, .venv, runs]
+setup_commands:
+  - python3 -m venv ~/crossreel-env
+  - ~/crossreel-env/bin/pip install "$HOME/crossreel-source"
+  - grep -q crossreel-env ~/.bashrc || echo '. ~/crossreel-env/bin/activate' >> ~/.bashrc
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; cd ~/crossreel-source &&
+    ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,156 @@
+"""On a real cluster of two nodes. The tests share it, and the last ones take a node away."""
+
+import json
+import shutil
+import signal
+import subprocess
+from itertools import product
+
+import pytest
+
+import crossreel
+from crossreel.core.data.dataset import Dataset
+from tests.cluster.processes import Cluster, finish, kill_tree
+from tests.helpers import (
+    assert_same_weights,
+    flags,
+    has_checkpoint,
+    last_checkpoint,
+    logged,
+    wait_until,
+)
+
+LONG = {"epochs": 12, "checkpoint__every_steps": 3}
+
+
+@pytest.fixture(scope="module")
+def cluster(private_cache):
+    started = Cluster()
+    try:
+        started.add_node()
+        yield started
+    finally:
+        started.close()
+
+
+def train(cluster, kind, options):
+    return cluster.start("python", f"trainers/{kind}.py", *flags(options))
+
+
+def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
+    cases = [("vmrnet", zero, passes) for zero, passes in product(range(4), (1, 2))]
+    cases += [(kind, zero, 1) for kind, zero in product(("icca", "dual_encoding"), range(4))]
+    runs = [
+        (
+            kind,
+            tiny(
+                kind,
+                tmp_path / f"{kind}-{zero}-{passes}",
+                engine__zero=zero,
+                engine__accumulation=passes,
+            ),
+            False,
+        )
+        for kind, zero, passes in cases
+    ]
+    # These were saved by one worker after the first epoch, and go on with two.
+    constant = {"optimizer__schedule": "constant"}
+    resumed = [tmp_path / f"resumed-{zero}" for zero in range(4)]
+    for zero, run in enumerate(resumed):
+        shutil.copytree(trained("vmrnet", epochs=1, **constant), run)
+        runs.append(("vmrnet", tiny("vmrnet", run, engine__zero=zero, **constant), True))
+    # And these the other way round.
+    handed_over = [tmp_path / f"handed-{zero}" for zero in (2, 3)]
+    for zero, run in zip((2, 3), handed_over, strict=True):
+        runs.append(("vmrnet", tiny("vmrnet", run, epochs=1, engine__zero=zero, **constant), False))
+
+    output = cluster.run("python", "-m", "tests.cluster.many_runs", json.dumps(runs, default=str))
+
+    assert "workers and nodes: (2, 2)" in output
+    for kind, options, _ in runs[: len(cases)]:
+        assert_same_weights(options["run"], trained(kind))
+        results = [
+            json.loads((run / "results.json").read_text())
+            for run in (options["run"], trained(kind))
+        ]
+        assert results[0]["val"] == pytest.approx(results[1]["val"], abs=0.02)
+        assert sum(row["samples"] for row in logged(options["run"])) == 80 * (1 + (kind == "icca"))
+    for run in handed_over:
+        crossreel.train("vmrnet", run=run, resume=True, epochs=2, engine={"zero": 0})
+    for run in resumed + handed_over:
+        assert_same_weights(run, trained("vmrnet", **constant))
+
+
+def test_job_from_an_uploaded_folder_leaves_its_results_in_the_home_folder(cluster, tiny):
+    options = tiny("icca", "runs/relative")
+    cluster.submit("--working-dir", ".", "--", "python", "trainers/icca.py", *flags(options))
+    assert "test" in json.loads((cluster.home / "crossreel/runs/relative/results.json").read_text())
+
+
+def test_prepare_on_the_cluster_writes_the_same_shards(cluster, sources, tmp_path):
+    splits = {split: sources / f"{split}.jsonl" for split in ("train", "val", "test")}
+    options = {"videos": sources / "videos", "out": tmp_path / "data", "fps": 1, **splits}
+    cluster.submit("--", "crossreel", "prepare", "moments", *flags(options))
+    ours, local = (Dataset(folder, "moments") for folder in (tmp_path / "data", sources / "vmrnet"))
+    assert ours.fingerprint() == local.fingerprint()
+
+
+def test_doctor_checks_storage_and_a_collective(cluster, tmp_path):
+    output = cluster.run("crossreel", "doctor", "--storage", tmp_path)
+    assert "2 workers on 2 node(s)" in output
+    assert output.count("is shared and writable") == 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_killed_worker_then_killed_driver_then_sigterm(cluster, tiny, trained, tmp_path):
+    run = tmp_path / "run"
+    options = tiny("vmrnet", run, workers=2, cluster__min_workers=2, **LONG)
+    driver = train(cluster, "vmrnet", options)
+    step = wait_until(lambda: has_checkpoint(run), process=driver)
+    cluster.workers(cluster.nodes[1])[0].kill()
+    step = wait_until(lambda: has_checkpoint(run, step + 6), process=driver)
+    driver.kill()
+    assert "Resuming from step" in finish(driver, -signal.SIGKILL)
+    wait_until(lambda: not any(cluster.workers(node) for node in cluster.nodes))
+
+    step, driver = has_checkpoint(run), train(cluster, "vmrnet", options)
+    wait_until(lambda: has_checkpoint(run, step), process=driver)
+    driver.terminate()
+    output = finish(driver, 130)
+    assert f"Stopped at step {last_checkpoint(run).position.step}." in output
+    crossreel.train("vmrnet", run=run, resume=True, workers=1)
+    assert_same_weights(run, trained("vmrnet", **LONG))
+
+
+def test_damage_on_one_worker_ends_the_run_without_a_retry(cluster, tiny, sources, tmp_path):
+    data = shutil.copytree(sources / "vmrnet", tmp_path / "data")
+    shard = data / "frames" / "000005.tar"
+    content = bytearray(shard.read_bytes())
+    content[2000] ^= 1
+    shard.write_bytes(content)
+    options = tiny("vmrnet", tmp_path / "run", data=data, workers=2, stream=True)
+    output = finish(train(cluster, "vmrnet", options), status=2)
+    assert f"{shard} is damaged" in output
+    assert "Traceback" not in output
+
+
+def test_run_goes_on_after_the_loss_of_a_node(cluster, tiny, trained, tmp_path):
+    run = tmp_path / "run"
+    driver = train(cluster, "vmrnet", tiny("vmrnet", run, workers=2, **LONG))
+    wait_until(lambda: has_checkpoint(run), process=driver)
+    kill_tree(cluster.nodes.pop())
+    finish(driver)
+    assert logged(run)[-1]["workers"] == 1
+    assert_same_weights(run, trained("vmrnet", **LONG))
+
+
+def test_storage_that_a_node_does_not_share_is_refused(cluster, tiny, tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace, to give a node a disk of its own")
+    cluster.add_node(
+        ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {tmp_path} && exec "$@"', "-"]
+    )
+    options = tiny("vmrnet", tmp_path / "run", workers=2, cluster__min_workers=2)
+    output = finish(train(cluster, "vmrnet", options), status=2)
+    assert "does not share" in output
+    assert "s3://" in output

@@ -1,0 +1,231 @@
+import json
+import shutil
+
+import av
+import h5py
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+
+import crossreel
+from crossreel import UserError
+from crossreel.core.data import frame_shards
+from crossreel.core.data.dataset import Dataset
+from crossreel.core.data.media import MediaFolder
+from crossreel.core.data.pair_features import PairFeatures
+from tests.core.data.numbered_videos import add_silence
+
+
+@pytest.fixture
+def videos(sources, tmp_path):
+    return shutil.copytree(sources / "videos", tmp_path / "videos")
+
+
+def prepare(sources, videos, out, **options):
+    splits = {split: sources / f"{split}.jsonl" for split in ("train", "val", "test")}
+    crossreel.prepare_moments(videos=videos, out=out, fps=1, **splits | options)
+    return Dataset(out, "moments")
+
+
+def test_ids_name_files_in_any_spelling(tmp_path):
+    for name in ("a/b/Clip 1.5.MP4", "cafe\u0301.mkv", "x/same.mp4", "y/same.mp4", "007.avi"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    folder = MediaFolder(tmp_path)
+    for id_ in (
+        "Clip 1.5",
+        "Clip 1.5.mp4",
+        "Clip 1.5.MP4",
+        "a\\b\\Clip 1.5",
+        f"{tmp_path}/a/b/Clip 1.5.MP4",
+    ):
+        assert folder.find(id_, "") == "a/b/Clip 1.5.MP4"
+    assert folder.find("caf\u00e9", "") == "cafe\u0301.mkv"
+    assert folder.find("y/same", "") == "y/same.mp4"
+    for id_, message in (("same", "could be"), ("7", "zeros of '007'"), ("../007.avi", "no file")):
+        with pytest.raises(UserError, match=message):
+            folder.find(id_, "")
+
+
+def test_a_missing_video_is_named_before_any_work(sources, videos, tmp_path):
+    (videos / "train001.mp4").unlink()
+    with pytest.raises(UserError, match=r"train\.jsonl, line 5: no file for 'train001'"):
+        prepare(sources, videos, tmp_path / "data")
+    assert not (tmp_path / "data").exists()
+
+
+def test_an_existing_folder_is_never_overwritten(sources):
+    for out in (sources / "vmrnet", sources / "videos"):
+        with pytest.raises(UserError, match="never overwritten"):
+            prepare(sources, sources / "videos", out)
+
+
+def test_unreadable_videos_are_listed_and_their_queries_miss(sources, videos, tiny, tmp_path):
+    (videos / "train001.mp4").write_bytes(b"")
+    (videos / "train002.mp4").write_bytes(b"not a video" * 99)
+    with av.open(videos / "val001.mp4", "w") as container:
+        add_silence(container, 1)
+    skipped = prepare(sources, videos, tmp_path / "data").manifest["skipped"]
+    assert list(skipped) == ["train001.mp4", "train002.mp4", "val001.mp4"]
+    assert "empty" in skipped["train001.mp4"] and "no video stream" in skipped["val001.mp4"]
+
+    results = crossreel.train("vmrnet", **tiny("vmrnet", tmp_path / "run", data=tmp_path / "data"))
+    predictions = tmp_path / "run" / "predictions_val.jsonl"
+    lines = [json.loads(line) for line in predictions.read_text().splitlines()]
+    assert [not line["pred_relevant_windows"] for line in lines] == [False] * 4 + [True] * 4 + [
+        False
+    ] * 4
+    assert results["val"] == crossreel.evaluate(
+        predictions=predictions, annotations=sources / "val.jsonl"
+    )
+
+
+def test_too_many_failures_stop_it_and_it_resumes_after_repair(
+    sources, videos, tmp_path, monkeypatch
+):
+    for number in range(4, 8):
+        (videos / f"train00{number}.mp4").write_bytes(b"")
+    with pytest.raises(UserError, match="Too many files"):
+        prepare(sources, videos, tmp_path / "data")
+    shutil.copytree(sources / "videos", videos, dirs_exist_ok=True)
+    read, decoded = frame_shards.Sampling.read, []
+    monkeypatch.setattr(
+        frame_shards.Sampling, "read", lambda s, path: (decoded.append(path), read(s, path))[1]
+    )
+    resumed = prepare(sources, videos, tmp_path / "data")
+    assert len(decoded) == 9
+    assert resumed.fingerprint() == Dataset(sources / "vmrnet", "moments").fingerprint()
+
+
+def test_faulty_windows_and_leaks_are_reported_by_line(sources, tmp_path, capsys):
+    (tmp_path / "a.txt").write_text(
+        "val000 5 2##a\nval000 2 2##b\nval000 900 901##c\nval000 1 900##d\n"
+    )
+    data = prepare(sources, sources / "videos", tmp_path / "data", train=tmp_path / "a.txt")
+    faults = data.manifest["faulty_windows"]
+    for line, fault in enumerate(["reversed", "empty", "out-of-range", "overrunning"], 1):
+        assert len(faults[fault]) == 1 and f"line {line}:" in faults[fault][0]
+    assert data.rows("train")[3]["relevant_windows"] == [[1, 900]]
+    assert "In both train and val" in capsys.readouterr().err
+
+
+def mat_arrays():
+    rng = np.random.default_rng(0)
+    return (
+        rng.random((30, 5)),
+        rng.integers(0, 3, (30, 4)).astype(float),
+        np.eye(3)[rng.integers(0, 3, 30)],
+    )
+
+
+def stored_pairs(source, out):
+    crossreel.prepare_pairs(source=source, out=out)
+    features = PairFeatures(Dataset(out, "pairs"), None, None)
+    return {
+        name: (
+            [row["labels"] for row in split.rows],
+            *map(np.ndarray.tolist, features.of(name, np.arange(len(split.rows)))),
+        )
+        for name, split in features.splits.items()
+    }
+
+
+def test_every_mat_layout_gives_the_same_data(tmp_path):
+    images, texts, labels = mat_arrays()
+    scipy.io.savemat(tmp_path / "v5.mat", {"I_tr": images, "T_tr": texts, "L_tr": labels})
+    (tmp_path / "apart").mkdir()
+    apart = {
+        "train_img": images.T,
+        "train_txt": scipy.sparse.csc_matrix(texts),
+        "train_lab": labels.argmax(1),
+    }
+    for name, array in apart.items():
+        scipy.io.savemat(tmp_path / "apart" / f"{name}.mat", {name: array})
+    with h5py.File(tmp_path / "v73.mat", "w", userblock_size=512) as file:
+        file.update({"I_tr": images.T, "T_tr": texts.T, "L_tr": 2 * labels.T - 1})
+    first, *others = (
+        stored_pairs(tmp_path / name, tmp_path / f"{name}.out")
+        for name in ("v5.mat", "apart", "v73.mat")
+    )
+    assert others == [first, first]
+    assert {name: len(split[0]) for name, split in first.items()} == {"train": 27, "val": 3}
+    scipy.io.savemat(tmp_path / "all.mat", {"XAll": images, "YAll": texts, "LAll": labels})
+    assert set(stored_pairs(tmp_path / "all.mat", tmp_path / "all")) == {"train", "val", "test"}
+
+
+def test_bad_mat_rows_are_counted_or_refused(tmp_path, capsys):
+    images, texts, labels = mat_arrays()
+    scipy.io.savemat(tmp_path / "short.mat", {"I_tr": images[1:], "T_tr": texts, "L_tr": labels})
+    with pytest.raises(UserError, match=r"do not line up: I_tr is \(29, 5\)"):
+        crossreel.prepare_pairs(source=tmp_path / "short.mat", out=tmp_path / "short")
+    images[3, 0], labels[7] = np.nan, 0
+    arrays = {
+        f"{name}_{split}": a
+        for split in ("tr", "te", "db")
+        for name, a in zip("ITL", (images, texts, labels), strict=True)
+    }
+    scipy.io.savemat(tmp_path / "holes.mat", arrays)
+    assert len(stored_pairs(tmp_path / "holes.mat", tmp_path / "holes")["test"][0]) == 28
+    reported = capsys.readouterr().err
+    assert "train, row 4" in reported and "train, row 8" in reported
+    results = crossreel.train("icca", data=tmp_path / "holes", run=tmp_path / "run", epochs=1)
+    assert 0 < results["test"]["i2t_mAP"] < 1
+
+
+def test_csv_and_coco_give_the_same_pairs_as_json_lines(sources, tmp_path):
+    rows = [json.loads(line) for line in (sources / "pairs.jsonl").read_text().splitlines()]
+    table = "".join(
+        f"{r['image']};{r['text']};{', '.join(r['labels'])};{r['split'].upper()}\r\n" for r in rows
+    )
+    (tmp_path / "pairs.csv").write_text("\ufeffImage;Caption;Labels;Split\r\n" + table)
+    crossreel.prepare_pairs(source=tmp_path / "pairs.csv", images=sources, out=tmp_path / "csv")
+    expected = Dataset(sources / "icca", "pairs")
+    assert Dataset(tmp_path / "csv", "pairs").fingerprint() == expected.fingerprint()
+
+    (tmp_path / "coco" / "annotations").mkdir(parents=True)
+    for year, split in (("train2017", "train"), ("val2017", "test")):
+        own = {id_: row for id_, row in enumerate(rows) if row["split"] == split}
+        documents = {
+            "captions": {
+                "images": [{"id": id_, "file_name": row["image"][7:]} for id_, row in own.items()],
+                "annotations": [
+                    {"image_id": id_, "caption": row["text"]} for id_, row in own.items()
+                ],
+            },
+            "instances": {
+                "categories": [
+                    {"id": name, "name": name} for row in rows for name in row["labels"]
+                ],
+                "annotations": [
+                    {"image_id": i, "category_id": c} for i, r in own.items() for c in r["labels"]
+                ],
+            },
+        }
+        for name, document in documents.items():
+            (tmp_path / "coco" / "annotations" / f"{name}_{year}.json").write_text(
+                json.dumps(document)
+            )
+    (tmp_path / "coco" / "images").symlink_to(sources / "images")
+    crossreel.prepare_pairs(source=tmp_path / "coco", out=tmp_path / "out")
+    assert Dataset(tmp_path / "out", "pairs").rows("test") == expected.rows("test")
+
+
+def test_bigfile_frames_are_grouped_in_order_and_train(tmp_path):
+    ids = [f"my_video{video}_{frame}" for frame in (10, 2, 1) for video in range(12)]
+    features = np.random.default_rng(0).random((len(ids), 6), np.float32)
+    features.tofile(tmp_path / "feature.bin")
+    (tmp_path / "id.txt").write_text(" ".join(ids))
+    (tmp_path / "shape.txt").write_text(f"{len(ids)} 6")
+    (tmp_path / "c.txt").write_text(
+        "".join(f"my_video{v}#enc#0 a dog number{v}\n" for v in range(12))
+    )
+    crossreel.prepare_captions(videos=tmp_path, train=tmp_path / "c.txt", out=tmp_path / "data")
+    stored = Dataset(tmp_path / "data", "captions").shards.read_arrays(["my_video3"])[0][
+        "embedding"
+    ]
+    np.testing.assert_array_equal(stored, features[[27, 15, 3]])
+    results = crossreel.train(
+        "dual_encoding", data=tmp_path / "data", run=tmp_path / "run", epochs=1
+    )
+    assert "t2v_R@1" in results["val"]

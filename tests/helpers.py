@@ -1,0 +1,93 @@
+"""Small real data sets, and ways to run and compare training."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from crossreel.core import settings
+from crossreel.core.inference.saved_model import SavedModel
+from crossreel.trainers.engine.checkpoints import Checkpoints
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+_EXACT = {
+    "epochs": 2,
+    "engine.precision": "fp32",
+    "features.precision": "fp32",
+    "optimizer.lr": 3e-3,
+    # With the usual 1e-8, Adam turns the rounding in a gradient of zero into a whole step.
+    "optimizer.epsilon": 1e-3,
+}
+# No dropout, so that any number of workers gives the same result. The batch sizes leave a last
+# batch of one sample, which one of two workers gets nothing of.
+TINY = {
+    "vmrnet": _EXACT
+    | {"batch_size": 13, "model.width": 16, "model.vtemo_width": 16, "model.heads": 2}
+    | {
+        "model.decoder_layers": 1,
+        "model.dropout": 0,
+        "model.video_dropout": 0,
+        "model.text_dropout": 0,
+    },
+    "icca": _EXACT
+    | {"batch_size": 13, "model.width": 15, "model.gcn_width": 9, "model.student_hidden": 11}
+    | {"model.dropout": 0, "model.input_dropout": 0},
+    "dual_encoding": _EXACT
+    | {"batch_size": 13, "model.gru": 7, "model.filters": 5, "model.word_width": 8}
+    | {"model.latent": 9, "model.dropout": 0},
+}
+
+
+def flags(options):
+    return [f"--{key}={value}" for key, value in settings.flatten(options).items()]
+
+
+def command(*arguments, **options):
+    """Run the installed `crossreel` in a process of its own."""
+    return subprocess.run(
+        [BIN / "crossreel", *map(str, arguments)], capture_output=True, text=True, **options
+    )
+
+
+def last_checkpoint(run):
+    return Checkpoints(run / "checkpoints", keep=1).load_latest()
+
+
+def assert_same_weights(run, other, exactly=False):
+    ours, theirs = last_checkpoint(run), last_checkpoint(other)
+    assert ours.position.step == theirs.position.step > 0
+    if exactly:
+        torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=0)
+        torch.testing.assert_close(
+            SavedModel.open(run).weights, SavedModel.open(other).weights, rtol=0, atol=0
+        )
+        return
+    torch.testing.assert_close(ours.weights, theirs.weights, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(ours.moments, theirs.moments, rtol=1e-3, atol=1e-5)  # mean gradients
+
+
+def logged(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def wait_until(condition, seconds=180, process=None):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        assert process is None or process.poll() is None, "the process ended too early"
+        time.sleep(0.02)
+    return result
+
+
+def has_checkpoint(run, after=0):
+    steps = [int(path.stem[5:]) for path in (run / "checkpoints").glob("step-*")]
+    return max(steps, default=0) > after and max(steps)
+
+
+def one_thread():
+    return {**os.environ, "OMP_NUM_THREADS": "1"}

@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.measure import Disagreement, require_agreement
+from tests.helpers import ROOT
+
+
+def run(*names, prelude="pass"):
+    program = f"import runpy, sys; {prelude}; runpy.run_module('benchmarks', run_name='__main__')"
+    done = subprocess.run(
+        [sys.executable, "-c", program, *names, "--tiny", "--json"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    rows = json.loads(done.stdout)
+    assert all(row["ratio"] == pytest.approx(row["baseline"] / row["ours"]) for row in rows)
+    return {row["name"] for row in rows}
+
+
+def test_gpu_rows_run_without_the_packages_of_a_cluster():
+    absent = "sys.modules.update(dict.fromkeys(['ray', 'deepspeed', 'av', 'webdataset']))"
+    names = run(
+        "prompt_attention",
+        "gcn",
+        "jaccard",
+        "vmrnet_step",
+        "icca_step",
+        "dual_encoding_step",
+        "vmrnet_utilisation",
+        prelude=absent,
+    )
+    assert "VMRNet step, charades, both compiled" in names
+
+
+def test_cpu_rows_run_and_agree_with_their_baselines():
+    runs = ["vmrnet_epoch", "icca_epoch", "dual_encoding_epoch", "backbone_pass", "vmrnet_run"]
+    assert "shard reader" in run(
+        *runs, "shard_reader", "evaluate", "mean_average_precision", "search"
+    )
+
+
+def test_a_disagreement_gives_no_speed():
+    for wrong in ([1.0, 2.1], [1.0, float("nan")]):
+        with pytest.raises(Disagreement):
+            require_agreement([wrong], [[1.0, 2.0]], 1e-2)
