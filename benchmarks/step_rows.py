@@ -45,15 +45,18 @@ def recipe(name: str, section: str, config_type: type[settings.Config]) -> setti
 
 
 def check_losses(bench: Bench, models: Sequence[nn.Module], ours: Losses, baseline: Losses) -> None:
-    """Both give the same loss terms, with dropout off."""
+    """With dropout off, both give the same terms in fp32, and the same total as they are timed."""
     rates = {m: m.p for model in models for m in model.modules() if isinstance(m, nn.Dropout)}
     for module in rates:
         module.p = 0.0
-    with torch.no_grad(), bench.autocast():
+    with torch.no_grad():
         first, second = ours(), baseline()
+        require_agreement([first[name] for name in second], second.values(), 5e-3)
+        with bench.autocast():
+            totals = [torch.stack(list(side().values())).sum() for side in (ours, baseline)]
+        require_agreement(totals[:1], totals[1:], max(bench.tolerance, 5e-3))
     for module, rate in rates.items():
         module.p = rate
-    require_agreement([first[name] for name in second], second.values(), bench.tolerance)
 
 
 def _step_rows(

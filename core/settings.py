@@ -24,6 +24,14 @@ class Parser(jsonargparse.ArgumentParser):
     def option_names(self) -> list[str]:
         return [name[2:] for name in self._option_string_actions if name.startswith("--")]
 
+    def option_type(self, name: str) -> str:
+        hint = getattr(self._option_string_actions[f"--{name}"], "_typehint", str)
+        return (
+            getattr(hint, "__name__", "")
+            if isinstance(hint, type)
+            else str(hint).replace("typing.", "")
+        )
+
     def spell_flags(self, arguments: Sequence[str]) -> list[str]:
         """Accept --a-b for --a_b, and name the nearest flag to an unknown one."""
         known, spelled = self.option_names(), list(arguments)
@@ -43,7 +51,7 @@ class Parser(jsonargparse.ArgumentParser):
 
 class _TextLoader(yaml.BaseLoader):
     """Leaves every value as text, to be read by its setting's type, as a flag's is. YAML's own
-    rules would make 1e-4 a string, and 010 eight."""
+    rules would make 1e-4 a string, and a folder named 2024_01 a number."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent) and not isinstance(
@@ -122,7 +130,10 @@ def build(
             try:
                 values[key] = parser.parse_args([f"--{key}={_as_flag(value)}"], defaults=False)[key]
             except UserError as error:
-                raise UserError(f"{source}: '{value}' is no value for {key}. {error}") from error
+                expected = parser.option_type(key)
+                raise UserError(
+                    f"{source}: '{value}' is no value for {key}. Give {expected}."
+                ) from error
     return from_dict(config_type, values.as_dict())
 
 

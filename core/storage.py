@@ -91,7 +91,12 @@ def exists(path: Location) -> bool:
 def names_in(folder: Location) -> list[str]:
     """The sorted names in `folder`, less unfinished writes; none if it does not exist."""
     try:
-        names = _attempt(folder, lambda: [path.name for path in folder.iterdir()])
+        if isinstance(folder, Path):
+            names = [path.name for path in folder.iterdir()]
+        else:
+            keys = _attempt(folder, lambda: folder.fs.ls(folder.path, detail=False))
+            inside = [key for key in keys if key.rstrip("/") != folder.path.rstrip("/")]
+            names = [key.rstrip("/").rpartition("/")[2] for key in inside]
     except FileNotFoundError:
         return []
     except NotADirectoryError as error:
@@ -180,7 +185,7 @@ def write_json(path: Location, value: Any, indent: int | None = 2) -> None:
 def copy_files(source: Location, target: Location) -> None:
     """Copy all that `source` holds."""
     for name in names_in(source):
-        if (source / name).is_file():
+        if _attempt(source, (source / name).is_file):
             write_bytes(target / name, read_bytes(source / name))
         else:
             copy_files(source / name, target / name)

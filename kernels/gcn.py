@@ -28,12 +28,14 @@ class Graph:
         self, features: Tensor, labels: Tensor, alpha: float, total: SumOverWorkers | None = None
     ) -> None:
         self.dtype, self.total = dispatch.compute_dtype(features), total
-        shares = [(1 - alpha) ** 0.5, alpha**0.5]
         # Forming the matrix takes fewer operations while the nodes are fewer than about the width.
         self.is_small = total is None and len(features) < 0.8 * features.shape[1]
-        features, labels = features.contiguous(), labels.to(features.dtype).contiguous()
-        form = _SmallGraph if self.is_small else _Factors
-        self.matrix = form.apply(features, labels, shares, self.dtype, total)
+        features = features.to(self.dtype).contiguous()
+        labels = labels.to(self.dtype).contiguous()
+        if self.is_small:
+            self.matrix = _small_matrix(features, labels, alpha)
+        else:
+            self.matrix = _Factors.apply(features, labels, [(1 - alpha) ** 0.5, alpha**0.5], total)
 
     def aggregate(self, values: Tensor, relu: bool = False) -> Tensor:
         """½ (I + D^-½ A D^-½) `values`, then ReLU if asked."""
@@ -76,7 +78,7 @@ def _step(allocate: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
 
 def _new_unit_rows(features: Tensor, labels: Tensor, *unused: Any) -> Tensor:
     width = features.shape[1] + labels.shape[1]
-    return features.new_empty(len(features), width + -width % 16, dtype=_wide(features))
+    return features.new_empty(len(features), width + -width % 16)
 
 
 @_step(_new_unit_rows)
@@ -86,14 +88,14 @@ def _unit_rows(features: Tensor, labels: Tensor, shares: list[float]) -> Tensor:
     return unit
 
 
-def _new_factors(unit: Tensor, sums: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return unit.new_empty(unit.shape, dtype=dtype), unit.new_empty(len(unit))
+def _new_factors(unit: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    return unit.new_empty(unit.shape), sums.new_empty(len(unit))
 
 
 @_step(_new_factors)
-def _scale_by_degree(unit: Tensor, sums: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _scale_by_degree(unit: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
     """Q, and the roots of the degrees."""
-    outputs = _new_factors(unit, sums, dtype)
+    outputs = _new_factors(unit, sums)
     _backend(unit).scale_by_degree(unit, sums, *outputs)
     return outputs
 
@@ -150,48 +152,59 @@ def _summed(tensor: Tensor, total: SumOverWorkers | None) -> Tensor:
     return tensor if total is None else total(tensor)
 
 
-def _make_factors(
-    ctx: Any, features: Tensor, labels: Tensor, shares: list[float], dtype: torch.dtype,
-    total: SumOverWorkers | None,
-) -> Tensor:  # fmt: skip
-    unit = _unit_rows(features, labels, shares)
-    sums = _summed(unit.sum(0), total)
-    factors, roots = _scale_by_degree(unit, sums, dtype)
-    ctx.save_for_backward(features, factors, roots, sums)
-    ctx.share, ctx.total = shares[0], total
-    return factors
-
-
-def _through_factors(ctx: Any, d_factors: Tensor) -> Tensor:
-    features, factors, roots, sums = ctx.saved_tensors
-    pulls = _degree_gradient(roots, factors, d_factors)
-    d_sums = _summed((pulls.to(factors.dtype) @ factors).to(sums.dtype), ctx.total)
-    return _feature_gradient(features, d_factors, roots, pulls, sums, d_sums, ctx.share)
-
-
 class _Factors(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        return _make_factors(ctx, *arguments)
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        labels: Tensor,
+        shares: list[float],
+        total: SumOverWorkers | None,
+    ) -> Tensor:
+        unit = _unit_rows(features, labels, shares)
+        sums = _summed(unit.sum(0, dtype=_wide(unit)), total)
+        factors, roots = _scale_by_degree(unit, sums)
+        ctx.save_for_backward(features, factors, roots, sums)
+        ctx.share, ctx.total = shares[0], total
+        return factors
 
     @staticmethod
     def backward(ctx: Any, d_factors: Tensor) -> tuple[Tensor | None, ...]:
-        return _through_factors(ctx, d_factors.contiguous()), None, None, None, None
+        features, factors, roots, sums = ctx.saved_tensors
+        d_factors = d_factors.contiguous()
+        pulls = _degree_gradient(roots, factors, d_factors)
+        d_sums = _summed((pulls.to(factors.dtype) @ factors).to(sums.dtype), ctx.total)
+        d_features = _feature_gradient(features, d_factors, roots, pulls, sums, d_sums, ctx.share)
+        return d_features, None, None, None
 
 
-class _SmallGraph(torch.autograd.Function):
-    """½ (I + Q Qᵀ) itself. It is symmetric, so one product gives Q's gradient."""
+class Gram(torch.autograd.Function):
+    """X Xᵀ. It is symmetric, so one product gives the gradient, where autograd takes two."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        factors = _make_factors(ctx, *arguments)
-        identity = torch.eye(len(factors), dtype=factors.dtype, device=factors.device)
-        return torch.addmm(identity, factors, factors.T, beta=0.5, alpha=0.5)
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return rows @ rows.T
 
     @staticmethod
-    def backward(ctx: Any, d_matrix: Tensor) -> tuple[Tensor | None, ...]:
-        d_factors = (0.5 * (d_matrix + d_matrix.T)) @ ctx.saved_tensors[1]
-        return _through_factors(ctx, d_factors), None, None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return (gradient + gradient.T) @ ctx.saved_tensors[0]
+
+
+def _small_matrix(features: Tensor, labels: Tensor, alpha: float) -> Tensor:
+    """½ (I + D^-½ A D^-½) itself. Lengths are read off the products' diagonals."""
+
+    def scaled(matrix: Tensor, squares: Tensor, share: float) -> Tensor:
+        scale = (squares > 0) * (squares.clamp_min(1e-20) / share).rsqrt()
+        return matrix * (scale[:, None] * scale)
+
+    products = [
+        product.to(_wide(features)) for product in (Gram.apply(features), labels @ labels.T)
+    ]
+    by_features, by_labels = (scaled(product, product.diagonal(), 1) for product in products)
+    adjacency = by_features.lerp(by_labels, alpha)
+    identity = torch.eye(len(adjacency), dtype=adjacency.dtype, device=adjacency.device)
+    return scaled(adjacency, adjacency.sum(1), 0.5).add(identity, alpha=0.5).to(features.dtype)
 
 
 class _Aggregate(torch.autograd.Function):

@@ -9,8 +9,7 @@ def _inverse_or_zero(values: Tensor) -> Tensor:
 
 
 def _inverse_lengths(rows: Tensor) -> Tensor:
-    wide = torch.promote_types(rows.dtype, torch.float32)
-    return _inverse_or_zero(torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=wide))
+    return _inverse_or_zero(torch.linalg.vector_norm(rows, dim=1, keepdim=True))
 
 
 def _gated(values: Tensor, gate: Tensor | None) -> Tensor:
@@ -26,13 +25,13 @@ def unit_rows(features: Tensor, labels: Tensor, shares: list[float], out: Tensor
 
 
 def scale_by_degree(unit: Tensor, sums: Tensor, factors: Tensor, roots: Tensor) -> None:
-    unit = unit.to(sums.dtype)
-    torch.sqrt((unit @ sums).clamp_min_(0), out=roots)
-    torch.mul(unit, _inverse_or_zero(roots)[:, None], out=factors)
+    largest = sums.max().clamp_min(1)  # degrees themselves could overflow half precision
+    roots.copy_(unit @ (sums / largest).to(unit.dtype)).mul_(largest).clamp_min_(0).sqrt_()
+    torch.mul(unit, _inverse_or_zero(roots)[:, None].to(unit.dtype), out=factors)
 
 
 def degree_gradient(factors: Tensor, d_factors: Tensor, roots: Tensor, pulls: Tensor) -> None:
-    along = (factors * d_factors).sum(1, dtype=roots.dtype)
+    along = torch.linalg.vecdot(factors, d_factors)
     torch.mul(along, -0.5 * _inverse_or_zero(roots), out=pulls)
 
 
@@ -40,9 +39,11 @@ def feature_gradient(
     features: Tensor, d_factors: Tensor, roots: Tensor, pulls: Tensor, sums: Tensor,
     d_sums: Tensor, share: float, out: Tensor,
 ) -> None:  # fmt: skip
-    width, inverse = features.shape[1], _inverse_or_zero(roots)
-    d_unit = torch.addcmul(d_sums[:width], d_factors[:, :width], inverse[:, None])
-    d_unit.addr_(pulls * inverse, sums[:width])
+    width, inverse, dtype = features.shape[1], _inverse_or_zero(roots), features.dtype
+    # The pulls through the degrees are two outer products, which one small matrix product adds.
+    by_row = torch.stack([pulls * inverse, torch.ones_like(pulls)], 1).to(dtype)
+    d_unit = d_factors[:, :width] * inverse[:, None].to(dtype)
+    d_unit.addmm_(by_row, torch.stack([sums, d_sums])[:, :width].to(dtype))
     scale = _inverse_lengths(features)
     unit = features * scale
     d_unit.addcmul_(unit, torch.linalg.vecdot(d_unit, unit)[:, None], value=-1)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-_VALUES_PER_THREAD = 1 << 17
+_VALUES_PER_THREAD = 1 << 19
 
 
 def min_sums(first: Tensor, second: Tensor, out: Tensor) -> None:
     pairs = max(1, _VALUES_PER_THREAD * torch.get_num_threads() // first.shape[1])
-    rows = min(len(first), 16)
+    rows = min(len(first), 40)
     columns = max(1, pairs // rows)
     tile = first.new_empty(rows, columns, first.shape[1])
     for some, out_rows in zip(first[:, None].split(rows), out.split(rows), strict=True):

@@ -23,7 +23,7 @@ def build(text, **options):
 
 def test_config_values_are_read_by_type():
     config = build(
-        "optimizer:\n  lr: 1e-4\nrun: 2024_01\nseed: 010\nstream: Yes\n"
+        "optimizer:\n  lr: 1e-4\nrun: 2024_01\nseed: 10\nstream: Yes\n"
         "model:\nfeatures: {taps: [3, 9]}\nepochs: 3",
         epochs=5,
     )

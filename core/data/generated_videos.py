@@ -5,8 +5,9 @@ each video one ball appears twice, going opposite ways: no single frame tells th
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import av
@@ -81,32 +82,46 @@ def write_video(path: Path, frames: np.ndarray) -> None:
         container.mux(stream.encode())
 
 
-def write_moment_set(folder: Path, videos: dict[str, int], seed: int = 0) -> dict[str, Path]:
-    """Write folder/videos and an annotation file for each split, of so many videos each."""
-    rng, files, qid = np.random.default_rng(seed), {}, 0
-    for split, count in videos.items():
+def write_scenes(
+    folder: Path,
+    videos: dict[str, int],
+    scene: Callable[[], tuple[list[Event], float]],
+    rng: np.random.Generator,
+) -> dict[str, Path]:
+    """Write folder/videos, and an annotation file for each split of so many videos. `scene` gives
+    each video's events and duration."""
+    files, qids = {}, count()
+    for split, total in videos.items():
         queries = []
-        for number in range(count):
-            edges = (rng.uniform((0.5, 4), (3, 9), (4, 2)).cumsum()).round(1).reshape(4, 2)
-            duration, name = round(edges[-1, 1] + 1), f"{split}{number:03d}"
-            events = pick_events(
-                [[tuple(window)] for window in rng.permutation(edges).tolist()], rng
-            )
+        for number in range(total):
+            (events, duration), name = scene(), f"{split}{number:03d}"
             write_video(folder / "videos" / f"{name}.mp4", draw(events, duration, rng))
-            for event in events:
-                queries.append(Query(qid, event.sentence(rng), name, [*event.windows], duration))
-                qid += 1
+            queries += [
+                Query(next(qids), e.sentence(rng), name, [*e.windows], duration) for e in events
+            ]
         files[split] = folder / f"{split}.jsonl"
         files[split].write_text("".join(json.dumps(query.to_json()) + "\n" for query in queries))
     return files
+
+
+def write_moment_set(folder: Path, videos: dict[str, int], seed: int = 0) -> dict[str, Path]:
+    """Videos of about half a minute, with four events one after another."""
+    rng = np.random.default_rng(seed)
+
+    def scene() -> tuple[list[Event], float]:
+        edges = rng.uniform((0.5, 4), (3, 9), (4, 2)).cumsum().round(1).reshape(4, 2)
+        windows = [[(start, end)] for start, end in rng.permutation(edges).tolist()]
+        return pick_events(windows, rng), round(edges[-1, 1] + 1)
+
+    return write_scenes(folder, videos, scene, rng)
 
 
 def write_pair_set(folder: Path, images: dict[str, int], seed: int = 0) -> Path:
     """Write stills of one or two balls, labelled by colour, and return their manifest."""
     rng, rows = np.random.default_rng(seed), []
     (folder / "images").mkdir(parents=True)
-    for split, count in images.items():
-        for number in range(count):
+    for split, total in images.items():
+        for number in range(total):
             events = pick_events([[(0.0, 4.0)]] * 3, rng)[1 : rng.integers(2, 4)]
             name = f"images/{split}{number:03d}.png"
             Image.fromarray(draw(events, 4, rng)[1]).save(folder / name)

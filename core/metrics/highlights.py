@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -37,11 +38,14 @@ def _score_group(
     scores = np.zeros((len(group), clips))
     ratings = np.zeros((len(group), clips + 1, annotators))  # the last clip stands for all beyond
     top = np.full(len(group), clips)
-    for row, (predicted, rated) in enumerate(group):
-        if len(predicted):
-            values = np.asarray(predicted)
-            scores[row, : len(values)], top[row] = values[:clips], min(values.argmax(), clips)
-            ratings[row, np.minimum(list(rated), clips)] = list(rated.values())
+    answered = [(row, *pair) for row, pair in enumerate(group) if len(pair[0])]
+    for row, predicted, _ in answered:
+        values = np.asarray(predicted)
+        scores[row, : len(values)], top[row] = values[:clips], min(values.argmax(), clips)
+    rated = [own for *_, own in answered]
+    rows = np.repeat(np.array([row for row, *_ in answered], int), [*map(len, rated)])
+    given = np.fromiter(chain.from_iterable(chain.from_iterable(map(dict.values, rated))), float)
+    ratings[rows, np.fromiter(chain(*rated), int).clip(max=clips)] = given.reshape(-1, annotators)
     ratings[:, clips] = 0
     levels = np.array(list(LEVELS.values()))
     hits = ratings[np.arange(len(group)), top].max(-1) >= levels[:, None]
@@ -49,12 +53,18 @@ def _score_group(
     order = np.argsort(-scores, axis=1, kind="stable")
     ranked = np.take_along_axis(scores, order, 1)
     ends_tie = np.append(ranked[:, 1:] != ranked[:, :-1], np.ones((len(group), 1), bool), 1).T
-    # Clips come first, so that each scan runs over long, contiguous rows.
+    # One pass from the last rank to the first, each step over all levels, annotators and queries.
     by_rank = ratings[np.arange(len(group)), order.T].transpose(0, 2, 1)
-    found = (by_rank[:, None] >= levels[:, None, None]).cumsum(0, dtype=np.int32)
-    found *= ends_tie[:, None, None]
-    precision = found / np.arange(1, clips + 1)[:, None, None, None]
-    interpolated = np.maximum.accumulate(precision[::-1], 0)[::-1]
-    recall_rises = np.diff(np.maximum.accumulate(found, 0), axis=0, prepend=0) > 0
-    average = (interpolated * recall_rises).sum(0) / np.maximum(recall_rises.sum(0), 1)
-    return hits, average.mean(1)
+    positive = np.ascontiguousarray(by_rank[:, None] >= levels[:, None, None])
+    found = positive.sum(0, dtype=np.int32)
+    best, total, rises = np.zeros((3, *found.shape))
+    holds_positive = np.zeros(found.shape, bool)  # of the tie that `rank` is in
+    for rank in reversed(range(clips)):
+        np.maximum(best, found * (ends_tie[rank] / (rank + 1)), out=best)
+        holds_positive |= positive[rank]
+        found -= positive[rank]
+        recall_rises = holds_positive & ends_tie[rank - 1]  # `rank` begins its tie
+        total += best * recall_rises
+        rises += recall_rises
+        holds_positive ^= recall_rises
+    return hits, (total / np.maximum(rises, 1)).mean(1)

@@ -1,6 +1,8 @@
 """Moment retrieval by the QVHighlights and Charades-STA protocols, for all queries at once."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -17,7 +19,7 @@ def pad(rows: Sequence[Sequence[Sequence[float]]], width: int) -> np.ndarray:
     """Ragged lists of windows as one array, [queries, windows, width], filled out with NaN."""
     counts = np.array([len(row) for row in rows])
     padded = np.full((len(rows), max(1, counts.max()), width), np.nan)
-    flat = np.array([window for row in rows for window in row], dtype=float).reshape(-1, width)
+    flat = np.fromiter(chain.from_iterable(chain.from_iterable(rows)), float).reshape(-1, width)
     padded[np.arange(padded.shape[1]) < counts[:, None]] = flat
     return padded
 
@@ -58,24 +60,35 @@ def moment_metrics(
     predicted: Sequence[Sequence[Sequence[float]]], truth: Sequence[Sequence[Sequence[float]]]
 ) -> dict[str, float]:
     """`predicted` holds each query's [start, end, score] windows; `truth` its [start, end]s."""
-    windows, true_windows = pad([row[:_WINDOWS_SCORED] for row in predicted], 3), pad(truth, 2)
-    best_iou = iou(windows, true_windows, hull=True).max(-1)
+    by_size = defaultdict(list)  # a few queries have dozens of windows, so pad like with like
+    for found, own in zip(predicted, truth, strict=True):
+        by_size[min(len(own), 2) + (len(own) > 4)].append((found[:_WINDOWS_SCORED], own))
+    values = defaultdict(list)
+    for group in by_size.values():
+        found, own = zip(*group, strict=True)
+        for name, by_query in _by_query(pad(found, 3), pad(own, 2)).items():
+            values[name].append(by_query)
+    joined = {name: np.concatenate(parts) for name, parts in values.items()}
+    return {name: percent(by_query) for name, by_query in joined.items() if len(by_query)}
+
+
+def _by_query(windows: np.ndarray, truth: np.ndarray) -> dict[str, np.ndarray]:
+    best_iou = iou(windows, truth, hull=True).max(-1)
     by_score = np.argsort(-windows[..., 2], axis=1, kind="stable")
-    ious = np.take_along_axis(iou(windows, true_windows), by_score[..., None], 1)
-    lengths = true_windows[..., 1] - true_windows[..., 0]
+    ious = np.take_along_axis(iou(windows, truth), by_score[..., None], 1)
+    lengths = truth[..., 1] - truth[..., 0]
     precision = average_precision(ious, ~np.isnan(lengths))
 
-    metrics = {
-        f"MR-full-R{top}@{threshold}": percent(best_iou[:, :top].max(1) >= threshold)
+    values = {
+        f"MR-full-R{top}@{threshold}": best_iou[:, :top].max(1) >= threshold
         for top in (1, 5)
         for threshold in (0.5, 0.7)
     }
-    metrics["MR-full-mIoU"] = percent(best_iou[:, 0])
-    metrics["MR-full-mAP"] = percent(precision)
+    values |= {"MR-full-mIoU": best_iou[:, 0], "MR-full-mAP": precision}
     for threshold in (0.5, 0.75):
-        metrics[f"MR-full-mAP@{threshold}"] = percent(precision[:, threshold == THRESHOLDS])
+        values[f"MR-full-mAP@{threshold}"] = precision[:, threshold == THRESHOLDS]
     for bucket, (shortest, longest) in LENGTH_BUCKETS.items():
         inside = (lengths > shortest) & (lengths <= longest)
-        if (kept := inside.any(1)).any():
-            metrics[f"MR-{bucket}-mAP"] = percent(average_precision(ious[kept], inside[kept]))
-    return metrics
+        kept = inside.any(1)
+        values[f"MR-{bucket}-mAP"] = average_precision(ious[kept], inside[kept])
+    return values

@@ -31,7 +31,7 @@ def configurations():
 
 def gcn_configurations():
     module = gcn_triton
-    wide = dict.fromkeys(["P", "Sums", "DSums", "Roots", "Pulls", "Parts"], "fp32")
+    wide = dict.fromkeys(["Sums", "DSums", "Roots", "Pulls", "Parts"], "fp32")
     for dtype in (torch.float32, torch.bfloat16):
         rows = ["unit_rows", "scale_by_degree", "degree_gradient", "feature_gradient"]
         for name, width in product(rows, [528, 1056, 8288] if dtype.itemsize == 2 else [1056]):

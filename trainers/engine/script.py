@@ -84,6 +84,9 @@ def train(
         "them. Add workers, or lower --batch_size.",
     )
     config = _with_absolute_paths(config, run)
+    if config.data != str(_demo_folder(run) / "data"):
+        # A mistake here should neither leave a folder behind nor wait for a cluster to start.
+        task(config, World()).inputs()
 
     if environment.under_torchrun():  # there is no driver, so the first worker does its part
         work = partial(work_without_driver, name, config, resume)
@@ -125,8 +128,6 @@ def _with_absolute_paths(config: RunConfig, run: Location) -> RunConfig:
 def _set_up(task: type[Task], config: RunConfig, resume: bool) -> str:
     run, data = storage.locate(config.run or ""), storage.locate(config.data or "")
     demo = _demo_folder(run)
-    if data != demo / "data":
-        task.open_data(config)  # a mistake here should not wait for a cluster to start
     token = run_folder.claim(run, task.name, config, resume)
     if data == demo / "data" and not storage.exists(demo / "complete"):
         say("No --data was given, so a small set is generated.")

@@ -51,11 +51,7 @@ class Task(ABC, Generic[Config]):
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.world = config, world
         self.local_cache = LocalCache(config.cluster.local_cache_gigabytes)
-        self.data = self.open_data(config, self.local_cache)
-
-    @classmethod
-    def open_data(cls, config: RunConfig, cache: LocalCache | None = None) -> Dataset:
-        return Dataset(storage.locate(config.data or ""), cls.data_kind, cache)
+        self.data = Dataset(storage.locate(config.data or ""), self.data_kind, self.local_cache)
 
     def inputs(self) -> dict[str, str]:
         """Fingerprints of what the run trains on."""

@@ -9,30 +9,49 @@ from torch import Tensor
 from crossreel.core.models.icca.config import LossConfig
 from crossreel.core.models.icca.model import ICCA, MODALITIES, Batch
 from crossreel.core.world import World
-from crossreel.kernels.dispatch import compute_dtype
+from crossreel.kernels.gcn import Gram
+
+Sides = tuple[Tensor, ...]
+"""Images, then texts."""
 
 
-def _lengths(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32).clamp_min(1e-6)
+class _Unit(torch.autograd.Function):
+    """Rows scaled to unit length, in their own precision and in half of autograd's passes."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        scale = torch.where(lengths > 0, 1 / lengths, 0)
+        unit = rows * scale
+        ctx.save_for_backward(unit, scale)
+        return unit
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        unit, scale = ctx.saved_tensors
+        along = (gradient * unit).sum(-1, keepdim=True)
+        return torch.addcmul(gradient, unit, along, value=-1).mul_(scale)
 
 
-def _cosine(first: Tensor, second: Tensor) -> Tensor:
-    return (first * second).sum(-1, dtype=torch.float32) / (_lengths(first) * _lengths(second))[
-        ..., 0
-    ]
+def _one_minus_cosine(first: Tensor, second: Tensor) -> Tensor:
+    return 1 - (_Unit.apply(first) * _Unit.apply(second)).sum(-1).float()
 
 
-def consistency(unit: Tensor, batch: Batch, world: World) -> Tensor:
+def consistency(unit: Sides, batch: Batch, world: World) -> Tensor:
     """The mean over all image-text pairs of (cosine - rᵢ rⱼ [they share a label])².
 
     Expanded, its three terms need only sums over samples and over label sets, so no matrix of
     pairs is formed and workers exchange nothing that grows with the batch.
     """
     weight, sets = batch.weight[:, None], batch.label_sets
-    agreement = (1 + (unit[0] * unit[1]).sum(1, keepdim=True).detach()) / 2
-    spread = world.sum(_Gram.apply(unit * weight.sqrt()).float())
-    by_set = unit.new_zeros(2, len(sets), unit.shape[2])
-    by_set = world.sum(by_set.index_add(1, batch.set_of, unit * (weight * agreement)))
+    agreement = (1 + (unit[0] * unit[1]).sum(1, keepdim=True).detach().float()) / 2
+    # The weight is applied to the sums, so that the rows stay in their own precision.
+    spread = [world.sum(Gram.apply(side.T).float() * weight[0]) for side in unit]
+    nothing = sets.new_zeros(len(sets), unit[0].shape[1])
+    by_set = [
+        world.sum(nothing.index_add(0, batch.set_of, side * (weight * agreement))) for side in unit
+    ]
     mass = world.sum(sets.new_zeros(len(sets), 1).index_add(0, batch.set_of, weight * agreement**2))
     related = (sets @ sets.T > 0).float()
     crossed = (by_set[0] * (related @ by_set[1])).sum()
@@ -41,28 +60,12 @@ def consistency(unit: Tensor, batch: Batch, world: World) -> Tensor:
     ) / world.size
 
 
-class _Gram(torch.autograd.Function):
-    """XᵀX for each of two matrices, where the result's gradient is symmetric: one product back."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        rows = rows.to(compute_dtype(rows))
-        ctx.save_for_backward(rows)
-        return torch.stack([side.T @ side for side in rows])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (rows,) = ctx.saved_tensors
-        return torch.stack([side @ (2 * part) for side, part in zip(rows, gradient, strict=True)])
-
-
-def matching(common: Tensor, unit: Tensor, sets: Tensor, batch: Batch) -> Tensor:
+def matching(common: Tensor, unit: Sides, sets: Tensor, batch: Batch) -> Tensor:
     """The sum over the step's samples is one over its label sets, weighted by their counts."""
-    anchors = (sets / _lengths(sets)).T
+    anchors = _Unit.apply(sets).T
     with torch.no_grad():
-        joint = common[0] + common[1]
         attention = (
-            ((joint / _lengths(joint)) @ anchors).float() + batch.set_counts.log()
+            (_Unit.apply(common[0] + common[1]) @ anchors).float() + batch.set_counts.log()
         ).softmax(1)
     return (attention * ((unit[0] - unit[1]) @ anchors).float().square()).sum(1)
 
@@ -71,12 +74,12 @@ def teacher_losses(
     model: ICCA, batch: Batch, weights: LossConfig, world: World
 ) -> dict[str, Tensor]:
     before, after, sets, common = model.teacher(*model.features(batch), batch, world)
-    unit = common / _lengths(common)
+    unit = _Unit.apply(common).unbind()
     classify = model.teacher.classifier
     logits = torch.cat([classify(after), classify(sets)[batch.set_of][None]]).float()
     labels, chances = batch.label_sets[batch.set_of].expand_as(logits), logits.sigmoid()
     by_sample = {
-        "sea": (1 - _cosine(after, before)).sum(0),
+        "sea": _one_minus_cosine(after, before).sum(0),
         "cla": F.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum((0, 2)),
         "cal": (chances[:2] - chances[2]).abs().sum((0, 2)),
         "mat": matching(common, unit, sets, batch),
@@ -93,7 +96,7 @@ def student_losses(model: ICCA, batch: Batch, world: World) -> dict[str, Tensor]
         targets = model.teacher(*features, batch, world).common
     outputs = [student.sides[m](own) for m, own in zip(MODALITIES, features, strict=True)]
     common, logits = (torch.stack(parts) for parts in zip(*outputs, strict=True))
-    by_sample = {"align": 1 - _cosine(common, targets.float())}
+    by_sample = {"align": _one_minus_cosine(common, targets)}
     if student.config.label_share:
         labels = batch.label_sets[batch.set_of].expand_as(logits)
         if student.widths.one_label_each:

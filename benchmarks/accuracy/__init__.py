@@ -1,0 +1,1 @@
+"""The commands behind the tables of docs/results.md. Each prints Markdown."""

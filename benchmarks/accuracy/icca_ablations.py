@@ -1,0 +1,142 @@
+"""ICCA's recipes and ablations over three seeds, beside CCA and plain label classifiers.
+
+python -m benchmarks.accuracy.icca_ablations DATA BACKBONE WORK_FOLDER
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import crossreel
+from benchmarks.step_rows import CONFIGS
+from crossreel.core.data.pair_features import label_matrix
+from crossreel.core.metrics.retrieval import label_precision
+from crossreel.core.world import World
+from crossreel.trainers.icca import ICCAConfig, PairTask
+
+Embeddings = dict[str, list[Tensor]]
+"""For each split, the images' and the texts'."""
+_SPLITS = ("train", "val", "test")
+_NO_LABELS = {"model.label_share": 0}
+# Losses are ablated with the student's label predictions off, which would hide the teacher.
+_ROWS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {"config": CONFIGS / "icca_mirflickr.yaml"},
+    "common space only": _NO_LABELS,
+    **{f"no {loss}": _NO_LABELS | {f"loss.{loss}": 0} for loss in ("mat", "con", "cal", "cla")},
+    "no graph": _NO_LABELS | {"model.graph": False},
+}
+
+
+def cca(features: Embeddings) -> Iterator[Embeddings]:
+    for ridge in (1e-3, 1e-2, 1e-1, 1, 10):
+        whiteners = []
+        for rows in features["train"]:
+            values, vectors = torch.linalg.eigh(rows.T @ rows / len(rows))
+            whiteners.append(vectors * (values.clamp_min(0) + ridge).rsqrt())
+        image, text = (rows @ own for rows, own in zip(features["train"], whiteners, strict=True))
+        left, correlations, right = torch.linalg.svd(
+            image.T @ text / len(image), full_matrices=False
+        )
+        for kept in (8, 32):
+            maps = [
+                (own @ turn * correlations)[:, :kept]
+                for own, turn in zip(whiteners, (left, right.T), strict=True)
+            ]
+            yield {
+                split: [F.normalize(r @ m) for r, m in zip(own, maps, strict=True)]
+                for split, own in features.items()
+            }
+
+
+def classifiers(features: Embeddings, labels: Tensor, one_label_each: bool) -> Iterator[Embeddings]:
+    """Logistic regression on each side, ranked by the inner product of the probabilities."""
+    loss_of = F.cross_entropy if one_label_each else F.binary_cross_entropy_with_logits
+
+    def fit(side: int, decay: float) -> dict[str, Tensor]:
+        rows = features["train"][side]
+        layer = torch.nn.Linear(rows.shape[1], labels.shape[1])
+        solver = torch.optim.LBFGS(layer.parameters(), max_iter=150, line_search_fn="strong_wolfe")
+
+        def objective() -> Tensor:
+            solver.zero_grad()
+            loss = (
+                loss_of(layer(rows), labels, reduction="sum") / len(rows)
+                + decay * layer.weight.square().sum()
+            )
+            loss.backward()
+            return loss
+
+        solver.step(objective)
+        logits = {split: layer(own[side]).detach() for split, own in features.items()}
+        return {
+            split: own.softmax(1) if one_label_each else own.sigmoid()
+            for split, own in logits.items()
+        }
+
+    images, texts = ([fit(side, decay) for decay in (1e-4, 1e-3, 1e-2, 1e-1)] for side in (0, 1))
+    return (
+        {split: [image[split], text[split]] for split in features}
+        for image in images
+        for text in texts
+    )
+
+
+def baselines(data: str, backbone: str) -> dict[str, list[float]]:
+    """Both get the default recipe's standardised features, and their settings are chosen on val."""
+    task = PairTask(ICCAConfig(data=data, backbone=backbone), World())
+    task.prepare()
+    standardise, features, labels = task.build_model().student.standardise, {}, {}
+    for split in _SPLITS:
+        rows = task.features.splits[split].rows
+        raw = zip(standardise.values(), task.features.of(split, np.arange(len(rows))), strict=True)
+        features[split] = [scale(torch.from_numpy(own)) for scale, own in raw]
+        labels[split] = label_matrix(rows, task.label_names)
+
+    def both_ways(embedded: Embeddings, split: str) -> list[float]:
+        def by_inner_product(queries: Tensor, gallery: Tensor) -> float:
+            squares = gallery.square().sum(1, keepdim=True)  # equal lengths make cosine rank so
+            level = torch.cat([gallery, (squares.max() - squares).sqrt()], 1).numpy()
+            return label_precision(
+                F.pad(queries, (0, 1)).numpy(), labels[split], level, labels[split]
+            ).mean_average
+
+        return [by_inner_product(*embedded[split]), by_inner_product(*embedded[split][::-1])]
+
+    targets = torch.from_numpy(labels["train"]).float()
+    candidates = {
+        "CCA": cca(features),
+        "label classifiers": classifiers(features, targets, task.widths.one_label_each),
+    }
+    return {
+        name: both_ways(max(own, key=lambda e: sum(both_ways(e, "val"))), "test")
+        for name, own in candidates.items()
+    }
+
+
+def main(data: str, backbone: str, work: str) -> None:
+    for name, (by_image, by_text) in baselines(data, backbone).items():
+        print(f"| {name} | {by_image:.3f} | {by_text:.3f} |", flush=True)
+    for name, options in _ROWS.items():
+        results = []
+        for seed in range(3):
+            run = Path(work) / f"{name} {seed}"
+            if not (run / "results.json").exists():
+                crossreel.train("icca", data=data, backbone=backbone, run=run, seed=seed, **options)
+            metrics = json.loads((run / "results.json").read_text())["test"]
+            results.append([metrics["i2t_mAP"], metrics["t2i_mAP"]])
+        cells = [
+            f"{np.mean(own):.3f} ± {np.std(own, ddof=1):.3f}" for own in zip(*results, strict=True)
+        ]
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
