@@ -127,7 +127,7 @@ def read_bytes(path: Location) -> bytes:
 
 def read_range(path: Location, offset: int, size: int) -> bytes:
     if not isinstance(path, Path):
-        return _attempt(path, lambda: path.fs.cat_file(path.path, offset, offset + size))
+        return _attempt(path, lambda: path.fs.cat_file(path.path, start=offset, end=offset + size))
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (half the cost of Path.open)
         return os.pread(file.fileno(), size, offset)
 

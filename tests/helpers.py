@@ -79,7 +79,9 @@ def wait_until(condition, seconds=180, process=None):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        assert process is None or process.poll() is None, "the process ended too early"
+        assert process is None or process.poll() is None, (
+            process.communicate()[0] or "the process ended too early"
+        )
         time.sleep(0.02)
     return result
 

@@ -15,6 +15,9 @@ from crossreel.core.world import World
 from crossreel.kernels.gcn import Graph
 
 MODALITIES = ("image", "text")
+# The chance of sharing any label rises with the sum over labels of -log(1 - p q). These powers of
+# p q, with their weights, approximate that, and so make it an inner product.
+_ANY_SHARED_LABEL = {1: 1.0, 2: 0.7, 4: 0.7, 8: 0.7, 16: 0.7, 32: 0.7}
 
 
 class Batch(NamedTuple):
@@ -171,26 +174,31 @@ class Student(nn.Module):
     def chances(self, logits: Tensor) -> Tensor:
         return logits.softmax(1) if self.widths.one_label_each else logits.sigmoid()
 
+    def _powers(self) -> tuple[dict[int, float], float]:
+        """The series that ranks by labels, and the most that it can sum to."""
+        if self.widths.one_label_each:
+            return {1: 1.0}, 1.0
+        return _ANY_SHARED_LABEL, self.widths.labels * sum(_ANY_SHARED_LABEL.values())
+
     def chances_in(self, embeddings: Tensor) -> Tensor:
         """The label probabilities that `embed` put in, or no columns if it put none."""
-        most = 1 if self.widths.one_label_each else self.widths.labels
-        by_labels = embeddings[:, self.config.width :]
-        return (F.normalize(by_labels) * most**0.5)[:, :-2]
+        by_labels = F.normalize(embeddings[:, self.config.width :]) * self._powers()[1] ** 0.5
+        return by_labels[:, : self.widths.labels]
 
     def embed(self, modality: str, features: Tensor) -> Tensor:
-        """Unit vectors, whose image-text cosine mixes the common space's with the expected number
-        of shared labels."""
+        """Unit vectors, whose image-text cosine mixes the common space's with the chance that the
+        two share a label."""
         common, logits = self.sides[modality](self.standardise[modality](features))
-        share = self.config.label_share
+        share, (powers, most) = self.config.label_share, self._powers()
         if not share:
             return F.normalize(common)
-        most = 1 if self.widths.one_label_each else self.widths.labels
         chances = self.chances(logits)
+        series = torch.cat([weight**0.5 * chances**power for power, weight in powers.items()], 1)
         # Normalising would hide how sure a prediction is. Instead, each modality makes up its
         # length in a column that the other leaves at zero.
-        slack = chances.new_zeros(len(chances), 2)
-        slack[:, MODALITIES.index(modality)] = (most - chances.square().sum(1)).clamp_min(0).sqrt()
-        by_labels = share**0.5 * torch.cat([chances, slack], 1)
+        slack = series.new_zeros(len(series), 2)
+        slack[:, MODALITIES.index(modality)] = (most - series.square().sum(1)).clamp_min(0).sqrt()
+        by_labels = share**0.5 * torch.cat([series, slack], 1)
         return F.normalize(torch.cat([(1 - share) ** 0.5 * F.normalize(common), by_labels], 1))
 
 

@@ -51,14 +51,13 @@ def test_cosine_of_embeddings_mixes_the_common_space_and_shared_labels():
         student.sides[m](own)
         for m, own in zip(("image", "text"), model.features(batch), strict=True)
     )
-    expected = (
-        0.25 * F.normalize(image) @ F.normalize(text).T
-        + 0.75 * image_logits.sigmoid() @ text_logits.sigmoid().T
-    )
+    both = image_logits.sigmoid()[:, None] * text_logits.sigmoid()
+    series = (both + 0.7 * sum(both**power for power in (2, 4, 8, 16, 32))).sum(2)
+    torch.testing.assert_close(series, -(1 - both).log().sum(2), rtol=0.05, atol=0)
+    expected = 0.25 * F.normalize(image) @ F.normalize(text).T + 0.75 * series
     embedded = student.embed("image", batch.images)
-    torch.testing.assert_close(
-        embedded @ student.embed("text", batch.texts).T, expected / (0.25 + 0.75 * 5)
-    )
+    cosines = embedded @ student.embed("text", batch.texts).T
+    torch.testing.assert_close(cosines, expected / (0.25 + 0.75 * 5 * 4.5))
     torch.testing.assert_close(student.chances_in(embedded), image_logits.sigmoid())
 
 
