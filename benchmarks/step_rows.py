@@ -88,9 +88,7 @@ def _step_rows(
     )
 
 
-def _vmrnet_case(
-    bench: Bench, data_set: str
-) -> tuple[VMRNet, Losses, dict[str, Tensor], list[int]]:
+def vmrnet_case(bench: Bench, data_set: str) -> tuple[VMRNet, Losses, dict[str, Tensor], list[int]]:
     config = recipe("vmrnet_qvhighlights", "model", vmrnet_config.ModelConfig)
     model = VMRNet(config, vmrnet_config.Widths(512, 768, 512, bank=1)).to(bench.device)
     rng, lengths = (
@@ -140,7 +138,7 @@ def _vmrnet_case(
 
 def vmrnet_step(bench: Bench) -> Iterator[Row]:
     for data_set in ("qvhighlights", "charades"):
-        model, ours, padded, _ = _vmrnet_case(bench, data_set)
+        model, ours, padded, _ = vmrnet_case(bench, data_set)
         plain = padded_vmrnet.PaddedVMRNet(model)
         baseline = plain, partial(plain.losses, padded, vmrnet_config.LossConfig())
         yield from _step_rows(
@@ -150,7 +148,7 @@ def vmrnet_step(bench: Bench) -> Iterator[Row]:
 
 def vmrnet_utilisation(bench: Bench) -> Iterator[Row]:
     """The step's time, against what its matrix products would take at the machine's best rate."""
-    model, ours, _, lengths = _vmrnet_case(bench, "qvhighlights")
+    model, ours, _, lengths = vmrnet_case(bench, "qvhighlights")
     side = 64 if bench.tiny else 8192 if bench.on_gpu else 2048
     square = torch.randn(side, side, device=bench.device, dtype=bench.dtype)
     seconds = bench.seconds(

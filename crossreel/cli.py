@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import io
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -96,6 +97,8 @@ def _call(
     if as_json:
         print(json.dumps(result, indent=2, default=dataclasses.asdict))
     elif show:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # names that the locale cannot spell
         show(result)
     if function is api.doctor and not all(check.ok for check in result):
         sys.exit(1)

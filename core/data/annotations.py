@@ -80,7 +80,7 @@ def read_queries(path: Path) -> list[Query]:
 
 
 def parse_queries(path: Path, text: str) -> list[Query]:
-    if text_files.is_json(text):
+    if text_files.is_json(path, text):
         return list(_json(path, text))
     first = text.lstrip().partition("\n")[0][:2000]
     if not first or ("##" in first.lstrip("#") and path.suffix.lower() not in (".csv", ".tsv")):
@@ -103,10 +103,10 @@ def _numbered(queries: list[Query]) -> list[Query]:
     return queries
 
 
-def _window(pair: Any) -> Window:
+def _window(pair: Any, decimal_comma: bool = False) -> Window:
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise ValueError(f"the window {pair!r} is not [start, end]")
-    return parse_seconds(pair[0]), parse_seconds(pair[1])
+    return parse_seconds(pair[0], decimal_comma), parse_seconds(pair[1], decimal_comma)
 
 
 def _json(path: Path, text: str) -> Iterator[Query]:
@@ -164,7 +164,10 @@ def _charades(path: Path, text: str) -> Iterator[Query]:
 def _table(path: Path, text: str) -> list[Query]:
     """Rows with one video, query and qid are one query with several windows."""
     queries: dict[tuple[str, str, str], Query] = {}
-    for row in text_files.table_rows(path, text, _COLUMNS, ("video", "query")):
+    rows = list(text_files.table_rows(path, text, _COLUMNS, ("video", "query")))
+    times = [row.cells.get(column, "") for row in rows for column in ("start", "end")]
+    decimal_comma = bool(rows) and text_files.uses_decimal_commas(times, rows[0].delimiter)
+    for row in rows:
         with reading(row.place, "the columns video, query, start and end"):
             cells = row.cells
             video, sentence = parse_id(cells["video"], "video"), parse_text(cells["query"], "query")
@@ -173,7 +176,7 @@ def _table(path: Path, text: str) -> list[Query]:
                 (video, sentence, qid), Query(qid, sentence, video, place=row.place)
             )
             if cells.get("start") or cells.get("end"):
-                window = _window((cells["start"], cells["end"]))
+                window = _window((cells["start"], cells["end"]), decimal_comma)
                 if window not in query.windows:
                     query.windows.append(window)
     return list(queries.values())

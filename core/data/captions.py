@@ -39,7 +39,7 @@ def _read(path: Path, all_captions: Path | None) -> dict[str, list[Query]]:
         return {"": read_queries(path)}
     text = text_files.read_text(path)
     first_line = text.lstrip().partition("\n")[0].strip()
-    if text_files.is_json(text):
+    if text_files.is_json(path, text):
         _, first = next(text_files.json_values(path, text), (None, None))
         if isinstance(first, dict) and isinstance(first.get("sentences"), list):
             with reading(str(path), "MSR-VTT's videos and sentences"):

@@ -53,7 +53,7 @@ def _labels(value: Any) -> list[str]:
 def read_manifest(path: Path) -> list[LabelledPair]:
     """Rows of one image and split are one pair with several captions."""
     text = text_files.read_text(path)
-    if text_files.is_json(text):
+    if text_files.is_json(path, text):
         rows = text_files.json_values(path, text)
     else:
         table = text_files.table_rows(path, text, _COLUMNS, ("image", "text", "labels"))

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -76,14 +77,15 @@ def json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             yield place, value
 
 
-def is_json(text: str) -> bool:
-    return bool(re.match(r"\s*(\{|\[\s*[{\]])", text))
+def is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl") or bool(re.match(r"\s*(\{|\[\s*[{\]])", text))
 
 
 @dataclass
 class Row:
     place: str
     cells: dict[str, str]
+    delimiter: str
 
 
 def table_rows(
@@ -109,7 +111,9 @@ def table_rows(
             )
             cells += [""] * (len(header) - len(cells))
             yield Row(
-                place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                place,
+                {name: cell for name, cell in zip(header, cells, strict=False) if name},
+                delimiter,
             )
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}. Check the quotes in this row.") from error
@@ -148,15 +152,28 @@ def _find_header(
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:\.\d*)?)")
 
 
-def parse_seconds(value: Any) -> float:
-    """A time given as seconds, mm:ss or hh:mm:ss.fff, with a decimal point or comma."""
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2},\d{3}")
+
+
+def uses_decimal_commas(times: Sequence[str], delimiter: str) -> bool:
+    """Spreadsheets separate cells by semicolons exactly where the comma is the decimal mark."""
+    if any(re.fullmatch(r"[\d.]*,\d+", time) and not _AMBIGUOUS.fullmatch(time) for time in times):
+        return True
+    return delimiter == ";" and not any("." in time for time in times)
+
+
+def parse_seconds(value: Any, decimal_comma: bool = False) -> float:
+    """A time given as seconds, mm:ss or hh:mm:ss.fff. `decimal_comma` decides 1,200 and 1.200."""
     if isinstance(value, str):
-        text = value.strip().removesuffix("s").strip()
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        text = unicodedata.normalize("NFKC", value).strip().removesuffix("s").strip()
+        if _AMBIGUOUS.fullmatch(text) and not decimal_comma:
             raise ValueError(
                 f"'{value}' could have a decimal comma or a thousands comma; write it with a "
                 "decimal point and no separators"
             )
+        grouped = re.fullmatch(r"[1-9]\d{0,2}([ ,.'’])\d{3}((?!\1)[.,]\d+)?", text)
+        if grouped and (grouped[2] or grouped[1] != ("," if decimal_comma else ".")):
+            text = text.replace(grouped[1], "")
         text = text.replace(",", ".").replace("−", "-")
         if clock := _CLOCK.fullmatch(text):
             hours, minutes, seconds = (float(part or 0) for part in clock.groups())
@@ -177,6 +194,8 @@ def parse_text(value: Any, what: str) -> str:
 
 
 def parse_id(value: Any, what: str) -> str:
+    if isinstance(value, float) and value.is_integer():  # as pandas writes whole numbers
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
         raise ValueError(f"the {what} is empty or is not text")
     return str(value).strip()

@@ -116,6 +116,20 @@ def test_times():
     assert {parse_seconds(text) for text in typed} == {75.5}
 
 
+@pytest.mark.parametrize(
+    ("cells", "window"),
+    [
+        ("12,345;1200", (12.345, 1200)),
+        ("1,5;1.200", (1.5, 1200)),
+        ("1.5;1.200", (1.5, 1.2)),
+        ("1 200,5;1.200,75", (1200.5, 1200.75)),
+        ("1;1,200.5", (1, 1200.5)),
+    ],
+)
+def test_a_tables_own_conventions_decide_its_separators(read, cells, window):
+    assert read(f"video;query;start;end\nv;a;{cells}")[0].windows == [window]
+
+
 def test_rows_of_one_query_are_its_windows_and_ids_keep_their_zeros(read):
     (query,) = read("video,query,start,end\n007,a,1,2\n007,a,5,6")
     assert (query.video, query.windows) == ("007", [(1, 2), (5, 6)])
