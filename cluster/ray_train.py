@@ -24,7 +24,7 @@ from crossreel.cluster.launch import ClusterConfig, StopRequest, Work, current_w
 from crossreel.core.errors import Stopped, UserError, first_line, require
 from crossreel.core.progress import say
 
-_SECONDS_BETWEEN_GROWTH = 30
+_SECONDS_BETWEEN_GROWTH = 10
 _RAY_DEFAULTS = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # then the live nodes are counted again
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # it serves Ray's own checkpoints

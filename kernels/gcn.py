@@ -188,7 +188,7 @@ class Gram(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return (gradient + gradient.T) @ ctx.saved_tensors[0]
+        return (gradient + gradient.T) @ ctx.saved_tensors[0].to(gradient.dtype)
 
 
 def _small_matrix(features: Tensor, labels: Tensor, alpha: float) -> Tensor:

@@ -120,6 +120,8 @@ class MomentTask(Task[VMRNetConfig]):
             backbone = self.encoder.backbone
             model.vision = VisionTower(backbone.load_model(), backbone.processor, self.encoder.taps)
             model.vision.unfreeze_top(self.config.model.unfrozen_layers)
+            if self.config.engine.zero == 3:  # every worker must then call each layer equally often
+                model.frames_per_pass = None
         if self.config.model.alignment:
             texts = self.texts.read_arrays([query.text for query in self.bank])
             model.alignment.bank[:] = torch.from_numpy(np.stack([t["embedding"] for t in texts]))

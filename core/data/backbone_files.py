@@ -35,6 +35,11 @@ class BackboneFiles:
         return storage.digest_of([(file.name, _remembered_digest(file)) for file in files])
 
     @property
+    def identity(self) -> str:
+        """A commit is the same on every machine, whichever of its files each has fetched."""
+        return self.revision or self.content
+
+    @property
     def config(self) -> dict[str, Any]:
         return json.loads((self.folder / "config.json").read_bytes())
 
@@ -88,9 +93,15 @@ def _from_hub(name: str, revision: str | None) -> Path:
     def has_weights(folder: Path) -> bool:
         return any(folder.glob(_WEIGHTS)) or any(folder.glob(_HUB_ONLY_WEIGHTS))
 
+    def is_whole(folder: Path) -> bool:
+        """Another program may have fetched only the parts that it needed."""
+        has_text = "text_config" in BackboneFiles(name, folder).config
+        needed = ["preprocessor_config.json", *["tokenizer_config.json"] * has_text]
+        return has_weights(folder) and all((folder / file).exists() for file in needed)
+
     try:
-        cached = try_to_load_from_cache(name, "preprocessor_config.json", revision=revision)
-        if isinstance(cached, str) and has_weights(Path(cached).parent):
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(cached, str) and is_whole(Path(cached).parent):
             return Path(cached).parent
         snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES)
         for weights in (_WEIGHTS, _HUB_ONLY_WEIGHTS):

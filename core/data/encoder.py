@@ -15,6 +15,7 @@ from crossreel.core.data import images
 from crossreel.core.data.backbone_files import find_backbone
 from crossreel.core.errors import require
 from crossreel.core.models.backbone import Backbone, VisionTower
+from crossreel.core.models.packing import move
 from crossreel.core.parallel import batched, map_ahead, usable_cores
 
 Arrays = dict[str, np.ndarray]
@@ -64,7 +65,7 @@ class Encoder:
 
     def key(self, *facts: Any) -> str:
         """Names all that decides a feature."""
-        return storage.digest_of(_FEATURE_VERSION, self.backbone.files.content, self.bf16, *facts)
+        return storage.digest_of(_FEATURE_VERSION, self.backbone.files.identity, self.bf16, *facts)
 
     def describe(self) -> dict[str, Any]:
         """What a saved model needs in order to make the same features again."""
@@ -86,8 +87,7 @@ class Encoder:
         self, jpegs: Sequence[Jpeg], alter: Alteration = lambda image: image
     ) -> torch.Tensor:
         pictures = [self.backbone.resize(alter(images.from_jpeg(jpeg))) for jpeg in jpegs]
-        pixels = torch.from_numpy(np.stack(pictures))
-        return pixels.pin_memory() if self.device.type == "cuda" else pixels
+        return torch.from_numpy(np.stack(pictures))
 
     def encode_videos(self, videos: Iterable[Sequence[Jpeg]]) -> Iterator[Arrays]:
         """Each video's `embedding` and `taps`. Batches run on across videos, so all are full."""
@@ -101,11 +101,12 @@ class Encoder:
 
         threads = usable_cores() if self.device.type == "cuda" else 1
         batches = batched(frames(), _FRAMES_PER_BATCH[self.device.type])
+        on_device = map_ahead(lambda jpegs: move(self.pixels(jpegs), self.device), batches, threads)
         rows: deque[tuple[np.ndarray, np.ndarray]] = deque()
         # One autocast region a batch would cast the weights anew each time.
-        for group in batched(map_ahead(self.pixels, batches, threads), 4):
+        for group in batched(on_device, 4):
             with torch.no_grad(), hardware.autocast(self.device, self.bf16):
-                outputs = [vision(pixels.to(self.device, non_blocking=True)) for pixels in group]
+                outputs = [vision(pixels) for pixels in group]
             for output in outputs:
                 rows.extend(zip(*(part.half().cpu().numpy() for part in output), strict=True))
             while lengths and len(rows) >= lengths[0]:

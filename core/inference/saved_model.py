@@ -94,7 +94,7 @@ class SavedModel:
 def require_same_backbone(described: dict[str, Any], encoder: Encoder, made: object) -> None:
     files = encoder.backbone.files
     require(
-        files.content == described["content"],
+        files.identity == described["revision"] or files.content == described["content"],
         f"{made} was made with the backbone {described['name']}, and {files.name} differs from "
         "that. Give --backbone the original, or a copy of its files.",
     )

@@ -69,6 +69,5 @@ def move(batch: Any, device: torch.device) -> Any:
     """Copy nested tensors without waiting for the device."""
     if device.type == "cpu":
         return batch
-    return tree_map_only(
-        Tensor, lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch
-    )
+    with torch.cuda.device(device):  # in a loader thread, pinning would otherwise open GPU 0
+        return tree_map_only(Tensor, lambda t: t.pin_memory().to(device, non_blocking=True), batch)

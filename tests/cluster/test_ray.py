@@ -53,6 +53,8 @@ def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
         )
         for kind, zero, passes in cases
     ]
+    tuned = {"model__unfrozen_layers": 1, "engine__zero": 3}
+    runs.append(("vmrnet", tiny("vmrnet", tmp_path / "tuned", **tuned), False))
     # These were saved by one worker after the first epoch, and go on with two.
     constant = {"optimizer__schedule": "constant"}
     resumed = [tmp_path / f"resumed-{zero}" for zero in range(4)]
@@ -75,6 +77,7 @@ def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
         ]
         assert results[0]["val"] == pytest.approx(results[1]["val"], abs=0.02)
         assert sum(row["samples"] for row in logged(options["run"])) == 80 * (1 + (kind == "icca"))
+    assert_same_weights(tmp_path / "tuned", trained("vmrnet", **tuned))
     for run in handed_over:
         crossreel.train("vmrnet", run=run, resume=True, epochs=2, engine={"zero": 0})
     for run in resumed + handed_over:
@@ -144,13 +147,32 @@ def test_run_goes_on_after_the_loss_of_a_node(cluster, tiny, trained, tmp_path):
     assert_same_weights(run, trained("vmrnet", **LONG))
 
 
+def test_run_grows_when_a_node_joins(cluster, tiny, tmp_path):
+    run = tmp_path / "run"
+    driver = train(
+        cluster, "vmrnet", tiny("vmrnet", run, workers=len(cluster.nodes) + 1, epochs=9999)
+    )
+
+    def has_logged(workers):
+        return (run / "metrics.jsonl").exists() and f'"workers": {workers}' in (
+            run / "metrics.jsonl"
+        ).read_text()
+
+    wait_until(lambda: has_logged(len(cluster.nodes)), process=driver)
+    cluster.add_node()
+    wait_until(lambda: has_logged(len(cluster.nodes)), process=driver)
+    driver.terminate()
+    assert "A worker was lost" not in finish(driver, 130)
+
+
 def test_storage_that_a_node_does_not_share_is_refused(cluster, tiny, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace, to give a node a disk of its own")
     cluster.add_node(
         ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {tmp_path} && exec "$@"', "-"]
     )
-    options = tiny("vmrnet", tmp_path / "run", workers=2, cluster__min_workers=2)
+    everywhere = len(cluster.nodes)
+    options = tiny("vmrnet", tmp_path / "run", workers=everywhere, cluster__min_workers=everywhere)
     output = finish(train(cluster, "vmrnet", options), status=2)
     assert "does not share" in output
     assert "s3://" in output

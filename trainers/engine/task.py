@@ -55,7 +55,7 @@ class Task(ABC, Generic[Config]):
 
     def inputs(self) -> dict[str, str]:
         """Fingerprints of what the run trains on."""
-        backbone = {"backbone": self.encoder.backbone.files.content} if self.uses_backbone else {}
+        backbone = {"backbone": self.encoder.backbone.files.identity} if self.uses_backbone else {}
         return {"data": self.data.fingerprint(), **backbone}
 
     @cached_property

@@ -22,7 +22,7 @@ from crossreel.core.inference.common_sentences import SENTENCES
 from crossreel.core.inference.finder import Finder, Moment
 from crossreel.core.inference.library.store import IndexedFile, Segment
 from crossreel.core.inference.pair_encoder import PairEncoder
-from crossreel.core.inference.saved_model import SavedModel, load_learned
+from crossreel.core.inference.saved_model import SavedModel, load_learned, require_same_backbone
 from crossreel.core.models.dual_encoding import alignment
 from crossreel.core.models.dual_encoding import model as dual
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
@@ -86,15 +86,12 @@ class VideoSearcher:
         self.files, self.fps = replace(self.finder.files, keep=False), self.finder.predictor.fps
         if saved:
             require(
-                not moments
-                or (
-                    (saved.config["backbone"] or {}).get("content")
-                    == SavedModel.open(moments).config["backbone"]["content"]
-                    and saved.config["sampling"]["fps"] == self.fps
-                    and not self.files.tuned_by
-                ),
+                saved.config["backbone"]
+                and saved.config["sampling"]["fps"] == self.fps
+                and not self.files.tuned_by,
                 "--model and --moments must share one frozen backbone and frame rate.",
             )
+            require_same_backbone(saved.config["backbone"], self.finder.encoder, saved.folder)
             config, lexicon = (
                 settings.from_dict(ModelConfig, saved.config["model"]),
                 Lexicon(**saved.config["lexicon"]),

@@ -73,6 +73,8 @@ class VMRNet(nn.Module):
     held-out videos teach how far to trust that correction."""
 
     prior_gain: Tensor
+    frames_per_pass: int | None = 64
+    """How many frames the image tower takes at a time; None for all."""
 
     def __init__(
         self, config: ModelConfig, widths: Widths, vision: VisionTower | None = None
@@ -131,7 +133,8 @@ class VMRNet(nn.Module):
         if "pixels" not in frames:
             return frames["embedding"].float(), frames["taps"].float()
         assert self.vision is not None
-        parts = zip(*(self.vision(pixels) for pixels in frames["pixels"].split(64)), strict=True)
+        passes = frames["pixels"].split(self.frames_per_pass or len(frames["pixels"]))
+        parts = zip(*map(self.vision, passes), strict=True)
         embedding, taps = (torch.cat(part)[frames["source"]] for part in parts)
         return embedding, taps
 
