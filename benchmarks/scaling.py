@@ -39,7 +39,8 @@ def main() -> None:
         lengths
     )
     print(
-        f"A sample: {flops / 1e9:.1f} GFLOP, {read / 1e3:.0f} kB read. A step: {gradients / 1e6:.0f} MB of gradients.\n"
+        f"A sample: {flops / 1e9:.1f} GFLOP, {read / 1e3:.0f} kB read. "
+        f"A step: {gradients / 1e6:.0f} MB of gradients.\n"
     )
     for gpus in (8, 32, 128, 512):
         cells = []

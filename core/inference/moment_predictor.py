@@ -19,7 +19,7 @@ from crossreel.core.models.vmrnet.inputs import Inputs, Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
 
 _FRAMES_PER_BATCH = {"cpu": 2048, "cuda": 16384}
-_ZERO_SHOT = ModelConfig(vtemo_layers=0)
+_ZERO_SHOT = ModelConfig(vtemo_layers=0, head="boundaries")
 
 
 @dataclass
@@ -47,13 +47,8 @@ class MomentPredictor:
         pairs, durations = zip(*batch, strict=True)
         config = self.model.config if self.model else _ZERO_SHOT
         inputs = move(collate(pairs, config), self.device)
-        if self.model:
-            outputs = self.model(inputs).final
-            proposals = self.model.head.windows(outputs, inputs.videos)
-        else:
-            outputs = _zero_shot(inputs)
-            proposals = BoundaryHead().picked(outputs, inputs.videos)
-        return decode(outputs, proposals, inputs.videos, durations, self.fps, config, top)
+        outputs = self.model(inputs).final if self.model else _zero_shot(inputs)
+        return decode(outputs, inputs.videos, durations, self.fps, config, top)
 
 
 def _zero_shot(inputs: Inputs) -> Tensor:

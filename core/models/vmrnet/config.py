@@ -25,7 +25,7 @@ class ModelConfig:
         context: Frames that attend to each other. Longer videos are attended to in even chunks.
         head: centre is the paper's. boundaries lets every frame of a moment find its two ends.
         alignment: Start from the backbone's own text-frame similarity, and learn corrections.
-        motion: Add the change between neighbouring frames, and temporal convolutions.
+        motion: Add the change between neighbouring frames, and a pyramid of convolutions.
         gating: Scale the frames' channels by the query, before any attention.
         unfrozen_layers: Top layers of the image tower to train. Implies streaming.
         nms_sigma: Soft-NMS multiplies a score by exp(-IoU² / sigma).

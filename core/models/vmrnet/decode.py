@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from crossreel.core.data.annotations import SALIENCY_CLIP_SECONDS
+from crossreel.core.data.annotations import HEADS, SALIENCY_CLIP_SECONDS
 from crossreel.core.metrics.evaluate import Prediction
 from crossreel.core.metrics.moments import iou
 from crossreel.core.models.packing import Segments
 from crossreel.core.models.vmrnet.config import ModelConfig
-from crossreel.core.models.vmrnet.heads import SALIENCY, SCORE
+from crossreel.core.models.vmrnet.heads import HEADS, SALIENCY, SCORE
 
 _SHORTEST_CLIPS = 0.1
 
@@ -31,7 +31,6 @@ def soft_nms(
 
 def decode(
     outputs: Tensor,
-    proposals: Tensor,
     videos: Segments,
     durations: Sequence[float],
     fps: float,
@@ -44,7 +43,7 @@ def decode(
     is_frame = np.arange(lengths.max()) < lengths[:, None]
     chances = outputs[:rows].double().sigmoid().cpu().numpy()
     windows, scores = np.zeros((*is_frame.shape, 2)), np.full(is_frame.shape, -1.0)
-    windows[is_frame] = proposals[:rows].cpu().numpy() / fps
+    windows[is_frame] = HEADS[config.head].windows(outputs, videos)[:rows].cpu().numpy() / fps
     scores[is_frame] = chances[:, SCORE]
     ends, shortest = np.array(durations)[:, None], _SHORTEST_CLIPS / fps
     windows[..., 0] = windows[..., 0].clip(0, np.maximum(ends - shortest, 0))

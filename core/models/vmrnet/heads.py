@@ -79,15 +79,12 @@ class BoundaryHead(Head):
 
     From frame t, the score of starting at s is START[s] + LEFT[s] + ... + LEFT[t], and ends are
     the mirror image. Running sums give every softmax and best choice in linear time, for moments
-    of any length. That finds edges exactly, but a cut inside a moment can fool it, so the frame
-    also regresses its distance to each end. Where the two disagree, the window lies between them.
-    SCORE estimates the IoU of the result.
+    of any length. SCORE estimates the IoU of the window that results.
     """
 
-    START, LEFT, START_SHIFT, END, RIGHT, END_SHIFT, BACK, AHEAD = range(2, 10)
-    initial_bias = (0.0,) * 8 + (0.7, 0.7)
-    prior_gain = (1.0, 1.0, 0.0, 1.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)
-    _AGREEMENT = 0.6
+    START, LEFT, START_SHIFT, END, RIGHT, END_SHIFT = range(2, 8)
+    initial_bias = (0.0,) * 8
+    prior_gain = (1.0, 1.0, 0.0, 1.0, 0.0, 0.0, 1.0, 0.0)
     _WALL = 1e6
     """The cost of crossing into another sample, which lets one scan serve the whole batch."""
 
@@ -118,18 +115,9 @@ class BoundaryHead(Head):
         start = videos.before[first] + outputs[first, self.START_SHIFT]
         return torch.stack([start, videos.before[last] + 1 + outputs[last, self.END_SHIFT]], 1)
 
-    def picked(self, outputs: Tensor, videos: Segments) -> Tensor:
+    def windows(self, outputs: Tensor, videos: Segments) -> Tensor:
         first, last_reversed = self._potentials(outputs, videos).cummax(1).indices
         return self._window(outputs, videos, first, len(outputs) - 1 - last_reversed.flip(0))
-
-    def windows(self, outputs: Tensor, videos: Segments) -> Tensor:
-        picked, regressed = self.picked(outputs, videos), self._regressed(outputs, videos)
-        agree = _iou(picked, regressed) > self._AGREEMENT
-        return torch.where(agree[:, None], picked, (picked + regressed) / 2)
-
-    def _regressed(self, outputs: Tensor, videos: Segments) -> Tensor:
-        back, ahead = outputs[:, self.BACK : self.AHEAD + 1].clamp_max(12).exp().unbind(1)
-        return torch.stack([-back, ahead], 1) + videos.before[:, None] + 0.5
 
     def losses(self, outputs: Tensor, targets: Targets, videos: Segments) -> dict[str, Tensor]:
         weight, truth = targets["weight"], targets["window"]
@@ -139,12 +127,11 @@ class BoundaryHead(Head):
         chosen = potentials.gather(1, torch.stack([first, rows - targets["ahead"].flip(0)]))
         surprise = (potentials.logcumsumexp(1) - chosen).float()
 
-        shortfall = 1 - _iou(self._regressed(outputs, videos), truth)
         quality = (weight > 0) * _iou(self.windows(outputs.detach(), videos), truth)
         miss = F.binary_cross_entropy_with_logits(outputs[:, SCORE], quality, reduction="none")
         return {
             "score": targets["balance"] * miss,
-            "extent": weight * (surprise[0] + surprise[1].flip(0) + 4 * shortfall),
+            "extent": weight * (surprise[0] + surprise[1].flip(0)),
             "offset": weight * (self._window(outputs, videos, first, last) - truth).abs().sum(1),
         }
 

@@ -100,7 +100,7 @@ class VMRNet(nn.Module):
         self.out = nn.Linear(width, channels)
         if config.motion:
             self.embed_change = embed(widths.embedding, config.video_dropout)
-            self.convolutions = blocks.TemporalConvolutions(width, (1, 2), config.dropout)
+            self.convolutions = blocks.TemporalConvolutions(width, (1, 2, 4, 8, 16), config.dropout)
         if config.gating:
             self.gate = embed(widths.token, config.text_dropout)
         if config.alignment:

@@ -105,9 +105,6 @@ def ideal_outputs(head, targets):
     outputs[:, head.START] = 9.0 * ((own["weight"] > 0) & (own["back"] == 0))
     outputs[:, head.END] = 9.0 * ((own["weight"] > 0) & (own["ahead"] == 0))
     outputs[:, head.START_SHIFT], outputs[:, head.END_SHIFT] = start - rows, end - rows - 1
-    outputs[:, head.BACK], outputs[:, head.AHEAD] = (
-        d.clamp_min(1e-3).log() for d in (rows + 0.5 - start, end - rows - 0.5)
-    )
     return outputs
 
 
@@ -123,17 +120,14 @@ def test_targets_decode_back_to_their_window(head, fps, duration, ends):
     frames = clip_count(duration, fps)
     targets = losses.sample_targets(HEADS[head], Query(0, "", "", [window]), frames, duration, fps)
     outputs, videos = ideal_outputs(HEADS[head], targets), Segments.of([frames])
-    (found,) = decode(
-        outputs, HEADS[head].windows(outputs, videos), videos, [duration], fps, ModelConfig(), 1
-    )
+    (found,) = decode(outputs, videos, [duration], fps, ModelConfig(), 1)
     assert found.windows[0][:2] == pytest.approx(window, abs=0.011)
 
 
 def test_boundary_scan_equals_a_softmax_for_each_frame():
     head, lengths = BoundaryHead(), [6, 9]
     torch.manual_seed(0)
-    outputs = torch.randn(15, 10, dtype=torch.float64)
-    outputs[:, head.BACK :] = -99  # a regressed window of no length, which costs the most: 4
+    outputs = torch.randn(15, 8, dtype=torch.float64)
     targets = losses.collate_targets([head.targets([(1, 5)], n) for n in lengths], 15, 1, 1)
     ours = head.losses(outputs, targets, Segments.of(lengths))["extent"].tolist()
     for first, own in zip((0, 6), outputs.split(lengths), strict=True):
@@ -144,7 +138,7 @@ def test_boundary_scan_equals_a_softmax_for_each_frame():
             ends = torch.stack(
                 [own[e, head.END] + own[t : e + 1, head.RIGHT].sum() for e in range(t, len(own))]
             )
-            expected = 4 - starts.log_softmax(0)[1] - ends.log_softmax(0)[4 - t]
+            expected = -starts.log_softmax(0)[1] - ends.log_softmax(0)[4 - t]
             assert ours[first + t] == pytest.approx(float(expected) / 4, rel=1e-5)
 
 
