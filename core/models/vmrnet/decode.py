@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from crossreel.core.data.annotations import HEADS, SALIENCY_CLIP_SECONDS
+from crossreel.core.data.annotations import SALIENCY_CLIP_SECONDS
 from crossreel.core.metrics.evaluate import Prediction
 from crossreel.core.metrics.moments import iou
 from crossreel.core.models.packing import Segments
