@@ -29,8 +29,8 @@ from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.data.generated_videos import write_backbone
 from crossreel.core.data.media import VIDEO_SUFFIXES, list_files
 from crossreel.core.inference.library import shortlist
-from crossreel.core.inference.library.searchers import VideoSearcher
 from crossreel.core.inference.library.store import IndexedFile, Store
+from crossreel.core.inference.library.video_searcher import VideoSearcher
 from crossreel.core.metrics.evaluate import Prediction, score
 from crossreel.core.metrics.retrieval import label_precision
 from crossreel.core.parallel import batched, usable_cores

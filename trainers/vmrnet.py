@@ -18,6 +18,7 @@ from crossreel.core.data.encoder import Arrays
 from crossreel.core.data.frame_shards import Sampling, decode_here, stored_jpegs
 from crossreel.core.data.prepare_videos import prepare_moments
 from crossreel.core.errors import require
+from crossreel.core.inference.common_sentences import common_bank
 from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.inference.timeline import draw_timeline
 from crossreel.core.metrics.evaluate import MISS, Prediction, score, submission
@@ -176,7 +177,7 @@ class MomentTask(Task[VMRNetConfig]):
     def flops(self, model: VMRNet, samples: np.ndarray, phase: str) -> float:
         return model.flops(torch.from_numpy(self.costs[samples]))
 
-    def predict(self, model: VMRNet | None, split: str) -> list[Prediction]:
+    def predict(self, model: VMRNet | Tensor, split: str) -> list[Prediction]:
         """Every query once, over all workers. One whose video was skipped is a miss."""
         queries = self.queries[split]
         readable = [row for row, query in enumerate(queries) if query.video in self.frames.entries]
@@ -188,7 +189,9 @@ class MomentTask(Task[VMRNetConfig]):
         def pairs() -> Iterator[tuple[Pair, float]]:
             for group in batched((queries[row] for row in mine), 32):
                 yield from zip(
-                    self.pairs(group, encoded=model is None), map(self.duration, group), strict=True
+                    self.pairs(group, encoded=isinstance(model, Tensor)),
+                    map(self.duration, group),
+                    strict=True,
                 )
 
         predictor = MomentPredictor(model, self.fps, self.world.device)
@@ -211,7 +214,7 @@ class MomentTask(Task[VMRNetConfig]):
         }
 
     def finish(self, model: VMRNet, run: Location) -> Findings:
-        findings = Findings()
+        findings, bank = Findings(), common_bank(self.feature_cache)
         for split in [split for split in self.data.splits if split != "train"]:
             queries, predictions = self.queries[split], self.predict(model, split)
             file = run / f"predictions_{split}.jsonl"
@@ -220,7 +223,7 @@ class MomentTask(Task[VMRNetConfig]):
             )
             if any(query.windows for query in queries):
                 findings.baselines[f"{split}, zero-shot"] = score(
-                    queries, self.predict(None, split)
+                    queries, self.predict(bank, split)
                 )
             if split == "val" and self.world.is_leader:
                 findings.examples = self._examples(queries, predictions)

@@ -22,10 +22,6 @@ _COLUMNS = ["full-R1@0.5", "full-R1@0.7", "full-mAP", "short-mAP", "middle-mAP",
 _ROWS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {"config": CONFIGS / "vmrnet_qvhighlights.yaml"},
-    "centre head": {"model.head": "centre"},
-    "no alignment": {"model.alignment": False},
-    "no motion": {"model.motion": False},
-    "no gating": {"model.gating": False},
     "no prompt": {"model.prompt": "none"},
     **{f"VTEMo {layers}": {"model.vtemo_layers": layers} for layers in (0, 2, 3)},
 }

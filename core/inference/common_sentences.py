@@ -1,5 +1,10 @@
 """Everyday descriptions of video. With no training captions, these serve as the hubness bank."""
 
+import numpy as np
+import torch
+
+from crossreel.core.data.feature_cache import FeatureCache
+
 _SUBJECTS = ("a man", "a woman", "a child", "a group of people")
 _ACTIONS = (
     "talking to the camera, walking outside, cooking in a kitchen, singing on a stage, dancing, "
@@ -14,6 +19,12 @@ _SCENES = (
     "a building, a living room, an office, a classroom, a hospital, a stadium, toys, clothes, "
     "a close-up of hands, a fire, the night sky, snow, a garden, a train, a television show"
 )
-SENTENCES = [f"{who} is {what}" for who in _SUBJECTS for what in _ACTIONS.split(", ")] + [
+_SENTENCES = [f"{who} is {what}" for who in _SUBJECTS for what in _ACTIONS.split(", ")] + [
     f"a video of {scene}" for scene in _SCENES.split(", ")
 ]
+
+
+def common_bank(cache: FeatureCache) -> torch.Tensor:
+    arrays = cache.texts(_SENTENCES, with_tokens=False).read_arrays(_SENTENCES)
+    embeddings = np.stack([own["embedding"] for own in arrays])
+    return torch.from_numpy(embeddings).to(cache.encoder.device, torch.float32)

@@ -3,12 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+
+import torch
 
 from crossreel.core import hardware, settings, storage
 from crossreel.core.data.annotations import Query
 from crossreel.core.data.backbone_files import DEFAULT_BACKBONE
 from crossreel.core.data.encoder import Arrays, Encoder, FeatureConfig
+from crossreel.core.data.feature_cache import FeatureCache
 from crossreel.core.data.frame_shards import Sampling
 from crossreel.core.data.media import MediaFolder
 from crossreel.core.data.text_files import parse_text, reading
@@ -16,6 +20,7 @@ from crossreel.core.data.video import read_frames
 from crossreel.core.errors import UserError, require
 from crossreel.core.inference import timeline
 from crossreel.core.inference.clips import write_clip
+from crossreel.core.inference.common_sentences import common_bank
 from crossreel.core.inference.file_features import FileEncoder, FileFeatures
 from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.inference.saved_model import SavedModel, load_learned
@@ -24,6 +29,7 @@ from crossreel.core.models.vmrnet.config import ModelConfig, Widths
 from crossreel.core.models.vmrnet.inputs import Pair
 from crossreel.core.models.vmrnet.model import VMRNet
 from crossreel.core.progress import Progress, say_some
+from crossreel.core.world import World
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,11 @@ class Finder:
         encoder.backbone.require_text_tower()
         assert sampling.fps
         self.encoder, self.files = encoder, FileEncoder(encoder, sampling, tuned_by)
-        self.predictor = MomentPredictor(network, sampling.fps, device)
+        self.predictor = MomentPredictor(network or self.common_bank, sampling.fps, device)
+
+    @cached_property
+    def common_bank(self) -> torch.Tensor:
+        return common_bank(FeatureCache(self.encoder, storage.user_cache() / "features", World()))
 
     def encode(self, video: str | Path) -> "EncodedVideo":
         """Features are kept in the user's cache folder until the file changes."""

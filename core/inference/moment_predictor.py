@@ -14,8 +14,8 @@ from crossreel.core.models.packing import move
 from crossreel.core.models.vmrnet import alignment
 from crossreel.core.models.vmrnet.config import ModelConfig
 from crossreel.core.models.vmrnet.decode import decode
-from crossreel.core.models.vmrnet.heads import BoundaryHead
-from crossreel.core.models.vmrnet.inputs import Inputs, Pair, collate
+from crossreel.core.models.vmrnet.heads import HEADS
+from crossreel.core.models.vmrnet.inputs import Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
 
 _FRAMES_PER_BATCH = {"cpu": 2048, "cuda": 16384}
@@ -24,10 +24,15 @@ _ZERO_SHOT = ModelConfig(vtemo_layers=0, head="boundaries")
 
 @dataclass
 class MomentPredictor:
-    model: VMRNet | None
-    """None for zero-shot. It runs in fp32, so that a result does not depend on its batch."""
+    model: VMRNet | Tensor
+    """A network, which runs in fp32 so that a result does not depend on its batch. Or, for
+    zero-shot, a bank of sentence embeddings."""
     fps: float
     device: torch.device
+
+    @property
+    def network(self) -> VMRNet | None:
+        return self.model if isinstance(self.model, VMRNet) else None
 
     def predict(self, pairs: Iterable[tuple[Pair, float]], top: int = 10) -> Iterator[Prediction]:
         """Each pair comes with its video's duration."""
@@ -45,16 +50,11 @@ class MomentPredictor:
     @torch.no_grad()
     def _predict_batch(self, batch: list[tuple[Pair, float]], top: int) -> list[Prediction]:
         pairs, durations = zip(*batch, strict=True)
-        config = self.model.config if self.model else _ZERO_SHOT
+        config = _ZERO_SHOT if self.network is None else self.network.config
         inputs = move(collate(pairs, config), self.device)
-        outputs = self.model(inputs).final if self.model else _zero_shot(inputs)
+        if isinstance(self.model, Tensor):
+            cues = alignment.cues(inputs.frames["embedding"].float(), inputs, self.model)
+            outputs = alignment.prior(cues, HEADS[config.head])
+        else:
+            outputs = self.model(inputs).final
         return decode(outputs, inputs.videos, durations, self.fps, config, top)
-
-
-def _zero_shot(inputs: Inputs) -> Tensor:
-    """What an untrained boundaries head gives: around each frame, the run with the largest sum of
-    similarity above a threshold."""
-    texts = inputs.texts.float()[inputs.videos.owner]
-    similarity = (inputs.frames["embedding"].float() * texts).sum(1)
-    prior = alignment.prior(alignment.relative(similarity, inputs.videos))
-    return prior[:, None] * prior.new_tensor(BoundaryHead.prior_gain)

@@ -13,8 +13,9 @@ from crossreel.core import storage
 from crossreel.core.data.media import IMAGE_SUFFIXES, list_files
 from crossreel.core.errors import UserError, require
 from crossreel.core.inference.library import shortlist
-from crossreel.core.inference.library.searchers import PairSearcher, VideoSearcher
+from crossreel.core.inference.library.pair_searcher import PairSearcher
 from crossreel.core.inference.library.store import MANIFEST, IndexedFile, Segment, Store
+from crossreel.core.inference.library.video_searcher import VideoSearcher
 from crossreel.core.inference.saved_model import SavedModel, require_same_backbone
 from crossreel.core.progress import Progress, say, say_some
 

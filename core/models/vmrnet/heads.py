@@ -25,8 +25,10 @@ def _iou(first: Tensor, second: Tensor) -> Tensor:
 
 class Head(ABC):
     initial_bias: tuple[float, ...]
-    prior_gain: tuple[float, ...]
-    """How much of the backbone's prior each channel starts with."""
+
+    @abstractmethod
+    def prior(self, inside: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+        """Outputs from each frame's log-odds of lying in, starting and ending a moment."""
 
     @abstractmethod
     def targets(self, windows: Sequence[Window], frames: int) -> dict[str, np.ndarray]:
@@ -46,7 +48,9 @@ class CentreHead(Head):
 
     WIDTH, OFFSET = 2, 3
     initial_bias = (0.0, -2.19, 0.0, 0.0)
-    prior_gain = (1.0, 1.0, 0.0, 0.0)
+
+    def prior(self, inside: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+        return F.pad(torch.stack([inside, inside], 1), (0, 2))
 
     def targets(self, windows: Sequence[Window], frames: int) -> dict[str, np.ndarray]:
         heat, width, offset, weight = np.zeros((4, frames), np.float32)
@@ -84,9 +88,12 @@ class BoundaryHead(Head):
 
     START, LEFT, START_SHIFT, END, RIGHT, END_SHIFT = range(2, 8)
     initial_bias = (0.0,) * 8
-    prior_gain = (1.0, 1.0, 0.0, 1.0, 0.0, 0.0, 1.0, 0.0)
     _WALL = 1e6
     """The cost of crossing into another sample, which lets one scan serve the whole batch."""
+
+    def prior(self, inside: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+        no_shift = torch.zeros_like(inside)
+        return torch.stack([inside, inside, starts, inside, no_shift, ends, inside, no_shift], 1)
 
     def targets(self, windows: Sequence[Window], frames: int) -> dict[str, np.ndarray]:
         back, ahead = np.zeros((2, frames), np.int64)

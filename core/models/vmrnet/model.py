@@ -72,7 +72,6 @@ class VMRNet(nn.Module):
     """With `alignment`, the paper's network learns a correction to what the cues predict, and
     held-out videos teach how far to trust that correction."""
 
-    prior_gain: Tensor
     frames_per_pass: int | None = 64
     """How many frames the image tower takes at a time; None for all."""
 
@@ -105,21 +104,19 @@ class VMRNet(nn.Module):
             self.gate = embed(widths.token, config.text_dropout)
         if config.alignment:
             self.alignment = alignment.Alignment(
-                widths.bank, widths.embedding, channels, config.dropout
+                widths.bank, widths.embedding, self.head, config.dropout
             )
             self.embed_cues = nn.Linear(alignment.WIDTH, width)
             self.trust = nn.Parameter(torch.zeros(channels))
-            self.register_buffer("prior_gain", torch.tensor(self.head.prior_gain), persistent=False)
             blocks.zeroed(self.out)
-        first = self.alignment.head if config.alignment else self.out
+        first = self.alignment.out if config.alignment else self.out
         first.bias.data = torch.tensor(self.head.initial_bias)
 
     def forward(self, inputs: Inputs) -> Outputs:
         embedding, taps = self._features(inputs.frames)
         if not self.config.alignment:
             return Outputs(self._read(embedding, taps, inputs, None), None)
-        hidden, aligned, prior = self.alignment(embedding, inputs)
-        aligned = aligned + prior[:, None] * self.prior_gain
+        hidden, aligned = self.alignment(embedding, inputs)
         correction = self._read(embedding, taps, inputs, self.embed_cues(hidden.detach()))
         trust = (TRUST_SPEED * self.trust).sigmoid()
         if self.training:

@@ -120,7 +120,7 @@ def test_targets_decode_back_to_their_window(head, fps, duration, ends):
     frames = clip_count(duration, fps)
     targets = losses.sample_targets(HEADS[head], Query(0, "", "", [window]), frames, duration, fps)
     outputs, videos = ideal_outputs(HEADS[head], targets), Segments.of([frames])
-    (found,) = decode(outputs, videos, [duration], fps, ModelConfig(), 1)
+    (found,) = decode(outputs, videos, [duration], fps, ModelConfig(head=head), 1)
     assert found.windows[0][:2] == pytest.approx(window, abs=0.011)
 
 
