@@ -6,6 +6,7 @@ is how the pass resumes and how later runs share it.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from crossreel.core import storage
 from crossreel.core.data import shards
@@ -29,16 +30,29 @@ class FeatureCache:
     local_cache: LocalCache | None = None
 
     def videos(self, frames: ShardSet) -> ShardSet:
-        """One feature shard for each frame shard."""
+        """One feature shard for each frame shard. A video that another shard has is copied."""
+        folder = self.folder / f"frames-{self.encoder.key(self.encoder.taps)}"
+
+        @cache
+        def encoded_before() -> dict[str, tuple[ShardSet, str]]:
+            others = (ShardSet([folder / f"{name}.tar"]) for name in shards.complete_in(folder))
+            return {
+                e.facts["pictures"]: (own, id_) for own in others for id_, e in own.entries.items()
+            }
 
         def encode(ids: Sequence[str], progress: Progress) -> Iterator[Sample]:
-            features = self.encoder.encode_videos(stored_jpegs(frames, id_) for id_ in ids)
-            for id_, arrays in zip(ids, features, strict=True):
+            pictures = {id_: storage.digest(b"".join(stored_jpegs(frames, id_))) for id_ in ids}
+            new = [id_ for id_ in ids if pictures[id_] not in encoded_before()]
+            features = self.encoder.encode_videos(stored_jpegs(frames, id_) for id_ in new)
+            for id_ in ids:
+                other, other_id = encoded_before().get(pictures[id_], (None, ""))
+                arrays = other.read_arrays([other_id])[0] if other else next(features)
                 progress.advance()
-                yield shards.array_sample(id_, arrays, **frames.entries[id_].facts)
+                facts = frames.entries[id_].facts
+                yield shards.array_sample(id_, arrays, **facts, pictures=pictures[id_])
 
         groups = {frames.fingerprint(ids): ids for ids in frames.ids_by_shard.values() if ids}
-        return self._fill("frames", self.encoder.key(self.encoder.taps), groups, encode)
+        return self._fill("frames", folder, groups, encode)
 
     def texts(self, texts: Iterable[str], with_tokens: bool = True) -> ShardSet:
         """Features of the distinct texts. A text is its own id."""
@@ -51,8 +65,8 @@ class FeatureCache:
 
         by_length = sorted(set(texts), key=lambda text: (len(text), text))  # for less padding
         groups = {storage.digest_of(group): group for group in batched(by_length, _TEXTS_PER_SHARD)}
-        key = self.encoder.key(self.encoder.max_tokens, with_tokens)
-        features = self._fill("texts", key, groups, encode)
+        folder = self.folder / f"texts-{self.encoder.key(self.encoder.max_tokens, with_tokens)}"
+        features = self._fill("texts", folder, groups, encode)
         if self.world.is_leader:
             cut = [text[:70] + "…" for text, entry in features.entries.items() if entry.facts]
             say_some(f"Texts cut to {self.encoder.max_tokens} tokens", cut, shown=1)
@@ -61,11 +75,10 @@ class FeatureCache:
     def _fill(
         self,
         what: str,
-        key: str,
+        folder: Location,
         groups: dict[str, list[str]],
         encode: Callable[[Sequence[str], Progress], Iterator[Sample]],
     ) -> ShardSet:
-        folder = self.folder / f"{what}-{key}"
         complete = self.world.on_leader(lambda: shards.complete_in(folder))
         mine = self.world.share([name for name in groups if name not in complete])
 

@@ -6,6 +6,7 @@ import torch
 import transformers
 from PIL import Image
 
+import crossreel
 from crossreel import UserError
 from crossreel.core.data import images
 from crossreel.core.data.dataset import Dataset
@@ -105,6 +106,17 @@ def test_the_pass_resumes_is_shared_and_is_never_stale(sources, tmp_path):
     weights = backbone / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     assert fill() == 15
+
+
+def test_videos_are_not_encoded_again_when_prepared_in_other_shards(sources, tmp_path, monkeypatch):
+    val = sources / "val.jsonl"
+    crossreel.prepare_captions(videos=sources / "videos", train=val, out=tmp_path / "data", fps=1)
+    cache = FeatureCache(encoder(sources / "backbone"), tmp_path / "cache", World())
+    first = cache.videos(Dataset(sources / "vmrnet", "moments").shards)
+    monkeypatch.delattr(Encoder, "pixels")
+    second = cache.videos(Dataset(tmp_path / "data", "captions").shards)
+    assert set(first.shards).isdisjoint(second.shards)
+    np.testing.assert_equal(first.read_arrays(["val001.mp4"]), second.read_arrays(["val001.mp4"]))
 
 
 def test_a_backbone_that_cannot_load_gets_one_message(sources, tmp_path):
