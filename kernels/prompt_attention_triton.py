@@ -215,10 +215,10 @@ def backward_kernel(
 def launch_config(dtype: torch.dtype, width: int) -> dict[str, int]:
     """Fixed, since autotuning would stall a step and could differ between workers."""
     if dtype.itemsize == 2:
-        return {"BLOCK": 64, "STEP": 32 if width <= 64 else 16, "num_warps": 4, "num_stages": 2}
+        step, stages = (32, 2) if width <= 64 else (16, 1)
+        return {"BLOCK": 64, "STEP": step, "num_warps": 4, "num_stages": stages}
     # Three products in place of one take registers, so float32 gets smaller tiles.
-    block, warps = (16, 4) if width <= 64 else (16, 8)
-    return {"BLOCK": block, "STEP": 16, "num_warps": warps, "num_stages": 2}
+    return {"BLOCK": 16, "STEP": 16, "num_warps": 4 if width <= 64 else 8, "num_stages": 2}
 
 
 def _arguments(

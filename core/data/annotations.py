@@ -14,6 +14,7 @@ from crossreel.core.errors import require
 
 Window = tuple[float, float]
 SALIENCY_CLIP_SECONDS = 2.0
+_ROUNDING = 0.006  # times are usually written to the hundredth
 SUBTITLE_SUFFIXES = frozenset([".srt", ".vtt"])
 _COLUMNS = {
     "video": ("vid", "video_id", "video_name", "file", "filename", "file_name"),
@@ -63,7 +64,7 @@ def window_fault(window: Window, duration: float) -> str | None:
         return "reversed" if start > end else "empty"
     if start >= duration or end <= 0:
         return "out-of-range"
-    return "overrunning" if start < 0 or end > duration + 1e-3 else None
+    return "overrunning" if start < 0 or end > duration + _ROUNDING else None
 
 
 def read_queries(path: Path) -> list[Query]:

@@ -96,20 +96,22 @@ class Backbone:
     def depth(self) -> int:
         return self.config.get("vision_config", {}).get("num_hidden_layers", 12)
 
-    def _load(self, loader: str, **options: Any) -> Any:
+    def _load(self, loader: Any, **options: Any) -> Any:
         import transformers
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
-            return getattr(transformers, loader).from_pretrained(
+            return loader.from_pretrained(
                 self.files.folder, local_files_only=True, trust_remote_code=False, **options
             )
         except Exception as error:  # transformers raises a dozen unrelated types
             raise cannot_load(self.files.name, first_line(error)) from error
 
     def load_model(self) -> Any:
-        model, report = self._load("AutoModel", dtype=torch.float32, output_loading_info=True)
+        from transformers import AutoModel
+
+        model, report = self._load(AutoModel, dtype=torch.float32, output_loading_info=True)
         if missing := [key for key in report["missing_keys"] if "num_batches_tracked" not in key]:
             raise cannot_load(self.files.name, f"its weights lack {sorted(missing)[0]}")
         return model.requires_grad_(False).eval()
@@ -120,11 +122,16 @@ class Backbone:
 
     @cached_property
     def processor(self) -> Any:
-        return self._load("AutoImageProcessor", backend="pil")
+        # In transformers 5.17, the top-level name demands torchvision even for this backend.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return self._load(AutoImageProcessor, backend="pil")
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._load("AutoTokenizer")
+        from transformers import AutoTokenizer
+
+        return self._load(AutoTokenizer)
 
     def resize(self, image: Image.Image) -> np.ndarray:
         """The geometry of the model's own image processor, without its round trips via NumPy."""
