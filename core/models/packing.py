@@ -32,6 +32,10 @@ class Segments(NamedTuple):
         inside = self.before >= by if by > 0 else self.after >= -by
         return values.roll(by, 0) * inside[:, None]
 
+    def spread(self, values: Tensor) -> Tensor:
+        """Each row's sample's value. Unlike indexing, this has a repeatable gradient on a CPU."""
+        return values.index_select(0, self.owner)
+
     def sum(self, values: Tensor) -> Tensor:
         totals = values.new_zeros(len(self.offsets) - 1, *values.shape[1:])
         return totals.index_add(0, self.owner, values)

@@ -76,7 +76,9 @@ def teacher_losses(
     before, after, sets, common = model.teacher(*model.features(batch), batch, world)
     unit = _Unit.apply(common).unbind()
     classify = model.teacher.classifier
-    logits = torch.cat([classify(after), classify(sets)[batch.set_of][None]]).float()
+    logits = torch.cat(
+        [classify(after), classify(sets).index_select(0, batch.set_of)[None]]
+    ).float()
     labels, chances = batch.label_sets[batch.set_of].expand_as(logits), logits.sigmoid()
     by_sample = {
         "sea": _one_minus_cosine(after, before).sum(0),

@@ -119,8 +119,9 @@ class BoundaryHead(Head):
         return edge + step - step.cumsum(1) + self._WALL * sample.double()
 
     def _window(self, outputs: Tensor, videos: Segments, first: Tensor, last: Tensor) -> Tensor:
-        start = videos.before[first] + outputs[first, self.START_SHIFT]
-        return torch.stack([start, videos.before[last] + 1 + outputs[last, self.END_SHIFT]], 1)
+        start = videos.before[first] + outputs[:, self.START_SHIFT].gather(0, first)
+        end = videos.before[last] + 1 + outputs[:, self.END_SHIFT].gather(0, last)
+        return torch.stack([start, end], 1)
 
     def windows(self, outputs: Tensor, videos: Segments) -> Tensor:
         first, last_reversed = self._potentials(outputs, videos).cummax(1).indices

@@ -132,7 +132,7 @@ class VMRNet(nn.Module):
         assert self.vision is not None
         passes = frames["pixels"].split(self.frames_per_pass or len(frames["pixels"]))
         parts = zip(*map(self.vision, passes), strict=True)
-        embedding, taps = (torch.cat(part)[frames["source"]] for part in parts)
+        embedding, taps = (torch.cat(part).index_select(0, frames["source"]) for part in parts)
         return embedding, taps
 
     def _read(self, embedding: Tensor, taps: Tensor, inputs: Inputs, cues: Tensor | None) -> Tensor:
@@ -146,7 +146,7 @@ class VMRNet(nn.Module):
             interior = (videos.before > 0) & (videos.after > 0)
             frames = frames + self.embed_change(change * interior[:, None])
         if self.config.gating:
-            frames = frames * (1 + self.gate(inputs.mean_tokens))[inputs.chunks.owner]
+            frames = frames * inputs.chunks.spread(1 + self.gate(inputs.mean_tokens))
         if cues is not None:
             frames = frames + cues
         query = Prompt(self.embed_tokens(inputs.tokens.float()), inputs.token_offsets)

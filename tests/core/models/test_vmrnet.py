@@ -163,6 +163,19 @@ def test_dropout_keeps_the_right_share_and_the_mean():
     assert dropped.mean() == pytest.approx(1, abs=0.005)
 
 
+def test_gradients_repeat_exactly_on_several_threads():
+    model = make_model().eval()
+    batch = make_batch(model, [900, 2500, 40])
+
+    def gradients():
+        loss = sum(losses.losses(model, *batch, LossConfig()).values())
+        return torch.autograd.grad(loss, [*model.parameters()])
+
+    first = gradients()
+    for _ in range(4):
+        torch.testing.assert_close(gradients(), first, rtol=0, atol=0)
+
+
 def test_work_is_linear_in_a_videos_length():
     config = ModelConfig(context=32)
     assert collate(make_pairs([5000]), config).chunks.offsets.diff().max() <= 32
