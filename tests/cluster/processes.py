@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -43,7 +44,7 @@ class Cluster:
         self.home = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # socket paths must be short
         (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         self.port, self.dashboard, self.nodes = free_port(), free_port(), []
-        self.drivers = []
+        self.drivers, self.hosts = [], count(2)
         self.env = os.environ | {
             "HOME": str(self.home),
             "PATH": f"{BIN}:{os.environ['PATH']}",
@@ -63,7 +64,7 @@ class Cluster:
         usual = [
             "--block",
             "--num-cpus=1",
-            f"--node-ip-address=127.0.0.{2 + len(self.nodes)}",
+            f"--node-ip-address=127.0.0.{next(self.hosts)}",
             "--object-store-memory=100000000",
         ]
         usual += [f"--dashboard-agent-listen-port={free_port()}"]

@@ -1,10 +1,11 @@
 """On a real cluster of two nodes. The tests share it, and the last ones take a node away."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
-from itertools import product
+from itertools import groupby, product
 
 import pytest
 
@@ -137,32 +138,26 @@ def test_damage_on_one_worker_ends_the_run_without_a_retry(cluster, tiny, source
     assert "Traceback" not in output
 
 
-def test_run_goes_on_after_the_loss_of_a_node(cluster, tiny, trained, tmp_path):
-    run = tmp_path / "run"
-    driver = train(cluster, "vmrnet", tiny("vmrnet", run, workers=2, **LONG))
+def test_run_shrinks_when_a_node_is_lost_and_grows_when_one_joins(cluster, tiny, trained, tmp_path):
+    run, constant = tmp_path / "run", {"optimizer__schedule": "constant"}
+    endless = {"epochs": 9999, "checkpoint__every_steps": 4, "checkpoint__keep": 9999}
+    driver = train(cluster, "vmrnet", tiny("vmrnet", run, workers=2, **endless, **constant))
+
+    def workers_logged():
+        counts = re.findall(r'"workers": (\d)', (run / "metrics.jsonl").read_text())
+        return "".join(count for count, _ in groupby(counts))
+
     wait_until(lambda: has_checkpoint(run), process=driver)
     kill_tree(cluster.nodes.pop())
-    finish(driver)
-    assert logged(run)[-1]["workers"] == 1
-    assert_same_weights(run, trained("vmrnet", **LONG))
-
-
-def test_run_grows_when_a_node_joins(cluster, tiny, tmp_path):
-    run = tmp_path / "run"
-    driver = train(
-        cluster, "vmrnet", tiny("vmrnet", run, workers=len(cluster.nodes) + 1, epochs=9999)
-    )
-
-    def has_logged(workers):
-        return (run / "metrics.jsonl").exists() and f'"workers": {workers}' in (
-            run / "metrics.jsonl"
-        ).read_text()
-
-    wait_until(lambda: has_logged(len(cluster.nodes)), process=driver)
+    wait_until(lambda: workers_logged() == "21" and has_checkpoint(run, 48), process=driver)
     cluster.add_node()
-    wait_until(lambda: has_logged(len(cluster.nodes)), process=driver)
+    wait_until(lambda: workers_logged() == "212", process=driver)
     driver.terminate()
-    assert "A worker was lost" not in finish(driver, 130)
+    assert finish(driver, 130).count("A worker was lost") == 1
+    for checkpoint in sorted((run / "checkpoints").glob("step-*")):
+        if int(checkpoint.stem[5:]) > 48:
+            checkpoint.unlink()
+    assert_same_weights(run, trained("vmrnet", epochs=12, **constant))
 
 
 def test_storage_that_a_node_does_not_share_is_refused(cluster, tiny, tmp_path):
