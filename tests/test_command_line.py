@@ -154,7 +154,7 @@ def test_the_demo_learns_motion_from_the_queries(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "metric", "least"), [("icca", "i2t_mAP", 0.75), ("dual_encoding", "t2v_R@1", 40)]
+    ("kind", "metric", "least"), [("icca", "i2t_mAP", 0.75), ("dual_encoding", "t2v_R@5", 80)]
 )
 def test_the_other_demos_learn(tmp_path, kind, metric, least):
     assert crossreel.train(kind, run=tmp_path)["test"][metric] >= least
