@@ -16,6 +16,7 @@ from crossreel.kernels import jaccard as jaccard_kernel
 from crossreel.kernels.prompt_attention import prompt_attention as attend
 
 _HEADS, _WIDTH = 8, 64
+_CHUNKED = "the broadcast, 8 rows at a time"
 
 
 def prompt_attention(bench: Bench) -> Iterator[Row]:
@@ -180,7 +181,7 @@ def jaccard(bench: Bench) -> Iterator[Row]:
             "cdist": by_distance,
         }
     else:
-        forms["broadcast min and max"] = in_chunks
+        forms |= {"broadcast min and max": jaccard_kernel.reference, _CHUNKED: in_chunks}
     for rows, columns, trains in (
         ((9, 7, False), (5, 5, True)) if bench.tiny else ((1000, 3000, False), (128, 128, True))
     ):
@@ -198,7 +199,11 @@ def jaccard(bench: Bench) -> Iterator[Row]:
         for run in work.values():
             require_agreement(work["ours"](), run(), 1e-3)
         name = f"Jaccard, {rows} x {columns} x 512" + ", with gradients" * trains
-        yield bench.race(name, work, 3 if bench.on_gpu else None if trains else 5, rounds=3)
+        seconds = bench.seconds(work, rounds=3)
+        chunked = seconds.pop(_CHUNKED, None)
+        yield bench.row(name, seconds, 3 if bench.on_gpu else None if trains else 5)
+        if chunked:
+            yield bench.row(f"{name}, in chunks", {"ours": seconds["ours"], _CHUNKED: chunked})
 
 
 def _listed(form: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
