@@ -52,7 +52,7 @@ def _write_panning_video(path: Path, size: tuple[int, int], seconds: int, group:
 
 
 def _by_ffmpeg(path: Path, size: tuple[int, int], frames: int) -> list[bytes]:
-    filters = f"fps=1:round=up,select='mod(n,2)',scale={size[0]}:{size[1]}"
+    filters = f"fps=1:round=up:start_time=0,select='mod(n,2)',scale={size[0]}:{size[1]}"
     command = [
         "ffmpeg",
         "-v",
@@ -129,6 +129,8 @@ def _prepare_row(bench: Bench, video: Path) -> Row:
         if present:
             one = partial(read, size=expected[0].size, frames=len(expected))
             theirs = [np.array(images.from_jpeg(jpeg)) for jpeg in one(video)]
+            if not theirs:  # ffmpeg gives nothing for a video of under a second
+                continue
             # A last clip whose middle lies past the end gets no frame from ffmpeg.
             require_agreement(
                 map(np.array, expected[: max(len(theirs), len(expected) - 1)]), theirs, 0.1
