@@ -153,7 +153,8 @@ def test_run_shrinks_when_a_node_is_lost_and_grows_when_one_joins(cluster, tiny,
     cluster.add_node()
     wait_until(lambda: workers_logged() == "212", process=driver)
     driver.terminate()
-    assert finish(driver, 130).count("A worker was lost") == 1
+    before, _, after = finish(driver, 130).rpartition("Starting 1 CPU worker")
+    assert "A worker was lost" in before and "A worker was lost" not in after
     for checkpoint in sorted((run / "checkpoints").glob("step-*")):
         if int(checkpoint.stem[5:]) > 48:
             checkpoint.unlink()
