@@ -97,7 +97,9 @@ def test_a_whole_run_on_s3_survives_a_restart_of_the_server(
     finish(driver)
 
     server.files.get("bucket/run", str(tmp_path / "run"), recursive=True)
-    assert_same_weights(tmp_path / "run", trained("vmrnet", **long), exactly=True)
+    # Features round differently on one thread, and such a worker may have filled the shared cache.
+    local = trained("vmrnet", features__cache=tmp_path / "features", **long)
+    assert_same_weights(tmp_path / "run", local, exactly=True)
     assert logged(tmp_path / "run")[-1]["epoch"] == 12
     assert server.files.glob("bucket/data/cache/frames-*/*.tar")
     found = command(
