@@ -23,7 +23,6 @@ from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.inference.timeline import draw_timeline
 from crossreel.core.metrics.evaluate import MISS, Prediction, score, submission
 from crossreel.core.metrics.moments import iou
-from crossreel.core.models.backbone import VisionTower
 from crossreel.core.models.hubness import bank_rows
 from crossreel.core.models.vmrnet import losses
 from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig, Widths
@@ -118,9 +117,8 @@ class MomentTask(Task[VMRNetConfig]):
     def build_model(self) -> VMRNet:
         model = VMRNet(self.config.model, self.widths)
         if self.config.streams:
-            backbone = self.encoder.backbone
-            model.vision = VisionTower(backbone.load_model(), backbone.processor, self.encoder.taps)
-            model.vision.unfreeze_top(self.config.model.unfrozen_layers)
+            own = self.encoder.backbone.load_model()
+            model.vision = self.encoder.image_tower(own, self.config.model.unfrozen_layers)
             if self.config.engine.zero == 3:  # every worker must then call each layer equally often
                 model.frames_per_pass = None
         if self.config.model.alignment:

@@ -1,7 +1,7 @@
 """Run the frozen backbone over JPEGs and sentences, in batches."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,14 +14,14 @@ from crossreel.core import hardware, storage
 from crossreel.core.data import images
 from crossreel.core.data.backbone_files import find_backbone
 from crossreel.core.errors import require
-from crossreel.core.models.backbone import Backbone, VisionTower
+from crossreel.core.models.backbone import Backbone, TextTower, VisionTower
 from crossreel.core.models.packing import move
 from crossreel.core.parallel import batched, map_ahead, usable_cores
 
 Arrays = dict[str, np.ndarray]
 Jpeg = bytes | memoryview
 Alteration = Callable[[Image.Image], Image.Image]
-_FEATURE_VERSION = 1
+_FEATURE_VERSION = 2
 _FRAMES_PER_BATCH = {"cpu": 16, "cuda": 256}
 _TEXTS_PER_BATCH = {"cpu": 32, "cuda": 512}
 
@@ -52,6 +52,9 @@ class Encoder:
         self.backbone = Backbone(find_backbone(name, config.revision))
         self.device, self.max_tokens = device, config.max_tokens
         self.bf16 = hardware.uses_bf16(config.precision, device)
+        self.dtype = torch.bfloat16 if self.bf16 else torch.float32
+        self._tuned: Mapping[str, torch.Tensor] = {}
+        self.tuned_by = ""
         hardware.keep_freed_memory()
         depth = self.backbone.depth
         quarters = {max(1, depth * quarter // 4) for quarter in (1, 2, 3)}
@@ -79,9 +82,23 @@ class Encoder:
             "bf16": self.bf16,
         }
 
+    def tune(self, weights: Mapping[str, torch.Tensor], checksum: str) -> None:
+        """Before any use: take the image tower's layers that a model trained."""
+        self._tuned, self.tuned_by = weights, checksum
+
+    def image_tower(self, model: Any, unfrozen_layers: int = 0) -> VisionTower:
+        processor = self.backbone.processor
+        return VisionTower(model, processor, self.taps, self.device, self.dtype, unfrozen_layers)
+
     @cached_property
     def vision(self) -> VisionTower:
-        return VisionTower(self.backbone.model, self.backbone.processor, self.taps).to(self.device)
+        if self._tuned:
+            self.backbone.model.vision_model.load_state_dict(self._tuned, strict=False)
+        return self.image_tower(self.backbone.model)
+
+    @cached_property
+    def text(self) -> TextTower:
+        return TextTower(self.backbone.model, self.device, self.dtype)
 
     def pixels(
         self, jpegs: Sequence[Jpeg], alter: Alteration = lambda image: image
@@ -121,7 +138,7 @@ class Encoder:
         for batch in batched(texts, _TEXTS_PER_BATCH[self.device.type]):
             ids, lengths, cut = self.backbone.tokenize(batch, self.max_tokens)
             with torch.no_grad(), hardware.autocast(self.device, self.bf16):
-                encoded = self.backbone.encode_tokens(ids.to(self.device))
+                encoded = self.text(ids.to(self.device))
             embeddings, tokens = (part.cpu().numpy() for part in encoded)
             for row, length in enumerate(lengths):
                 yield {"embedding": embeddings[row], "tokens": tokens[row, :length]}, cut[row]

@@ -21,13 +21,11 @@ class FileFeatures:
 class FileEncoder:
     encoder: Encoder
     sampling: Sampling
-    tuned_by: str = ""
-    """The checksum of the model that changed the image tower's weights, if one did."""
     keep: bool = True
     """Whether to keep features in the user's cache folder, for later calls."""
 
     def _shard(self, path: Path) -> Path:
-        key = self.encoder.key(self.encoder.taps, asdict(self.sampling), self.tuned_by)
+        key = self.encoder.key(self.encoder.taps, asdict(self.sampling), self.encoder.tuned_by)
         return (
             storage.user_cache() / "features" / f"files-{key}" / f"{storage.file_state(path)}.tar"
         )

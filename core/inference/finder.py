@@ -31,6 +31,8 @@ from crossreel.core.models.vmrnet.model import VMRNet
 from crossreel.core.progress import Progress, say_some
 from crossreel.core.world import World
 
+_TOWER = "vision.tower."
+
 
 @dataclass(frozen=True)
 class Moment:
@@ -47,20 +49,21 @@ class Finder:
         model: A VMRNet run or saved model. Without one, the backbone answers zero-shot.
         backbone: Hugging Face id or folder. With `model`, where that model's backbone now is.
         fps: Frames a second, for zero-shot (default 0.5). A model keeps its own.
+        encoder: For zero-shot, a backbone that is already open.
     """
 
     def __init__(
         self,
         model: str | Path | None = None,
-        backbone: str | Path | Encoder | None = None,
+        backbone: str | Path | None = None,
         fps: float | None = None,
+        *,
+        encoder: Encoder | None = None,
     ) -> None:
-        device, network, tuned_by = hardware.default_device(), None, ""
+        device, network = hardware.default_device(), None
         sampling = Sampling(0.5 if fps is None else fps)
-        if isinstance(backbone, Encoder):
-            encoder = backbone
-        elif model is None:
-            encoder = Encoder(str(backbone or DEFAULT_BACKBONE), FeatureConfig(), device)
+        if model is None:
+            encoder = encoder or Encoder(str(backbone or DEFAULT_BACKBONE), FeatureConfig(), device)
         else:
             saved = SavedModel.open(model, "vmrnet")
             encoder, sampling = (
@@ -74,12 +77,14 @@ class Finder:
             config = settings.from_dict(ModelConfig, saved.config["model"])
             network = VMRNet(config, Widths(**saved.config["widths"]))
             if config.unfrozen_layers:
-                network.vision, tuned_by = encoder.vision, saved.facts["checksum"]
+                names = [name for name in saved.weights if name.startswith(_TOWER)]
+                tuned = {name.removeprefix(_TOWER): saved.weights.pop(name) for name in names}
+                encoder.tune(tuned, saved.facts["checksum"])
             load_learned(network, saved.weights, saved.folder)
             network.to(device).eval()
         encoder.backbone.require_text_tower()
         assert sampling.fps
-        self.encoder, self.files = encoder, FileEncoder(encoder, sampling, tuned_by)
+        self.encoder, self.files = encoder, FileEncoder(encoder, sampling)
         self.predictor = MomentPredictor(network or self.common_bank, sampling.fps, device)
 
     @cached_property

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from crossreel.core.data.backbone_files import BackboneFiles, cannot_load
 from crossreel.core.errors import first_line, require
+from crossreel.core.models.frozen_layer import freeze
 
 _TWO_TOWER_TYPES = ("clip", "siglip")
 
@@ -35,13 +36,30 @@ class VisionTower(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: Any, processor: Any, taps: Sequence[int]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        taps: Sequence[int],
+        device: torch.device,
+        dtype: torch.dtype,
+        unfrozen_layers: int = 0,
+    ) -> None:
         super().__init__()
         self.tower = getattr(model, "vision_model", model)
         self.projection = getattr(model, "visual_projection", nn.Identity())
         self.has_class_token = hasattr(getattr(self.tower, "embeddings", None), "class_embedding")
         self.taps = list(taps)
         self.tapped: list[Tensor] = []
+        self.to(device)
+        if model.config.model_type in _TWO_TOWER_TYPES:
+            layers = self.tower.encoder.layers
+            require(
+                unfrozen_layers <= len(layers),
+                f"The backbone has only {len(layers)} layers to unfreeze.",
+            )
+            layers[len(layers) - unfrozen_layers :].requires_grad_(True)
+            freeze(layers, dtype, class_token=self.has_class_token)
         # Hooks keep one vector a frame; output_hidden_states would keep every patch of every layer.
         for layer in self.taps:
             self.tower.encoder.layers[layer - 1].register_forward_hook(self._keep)
@@ -53,20 +71,17 @@ class VisionTower(nn.Module):
             ("mean", processor.image_mean if normalise else [0.0] * 3),
             ("std", processor.image_std if normalise else [1.0] * 3),
         ):
-            self.register_buffer(name, torch.tensor(values) / scale, persistent=False)
-        self.requires_grad_(False).eval()
+            self.register_buffer(name, torch.tensor(values, device=device) / scale, False)
 
     def _keep(self, layer: nn.Module, inputs: Any, hidden: Tensor) -> None:
         self.tapped.append(hidden[:, 0].float() if self.has_class_token else hidden.float().mean(1))
 
-    def unfreeze_top(self, count: int) -> None:
-        layers = self.tower.encoder.layers
-        require(count <= len(layers), f"The backbone has only {len(layers)} layers to unfreeze.")
-        layers[len(layers) - count :].requires_grad_(True)
-
     def forward(self, pixels: Tensor) -> FrameFeatures:
         self.tapped = []
-        normalised = ((pixels - self.mean) / self.std).permute(0, 3, 1, 2)
+        # By rows, since arithmetic over a last axis of three is not vectorised.
+        mean, std = (values.repeat(pixels.shape[2]) for values in (self.mean, self.std))
+        normalised = pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape)
+        normalised = normalised.permute(0, 3, 1, 2)
         pooled = self.tower(pixel_values=normalised).pooler_output.flatten(1)
         embedding = F.normalize(self.projection(pooled).float(), dim=-1)
         taps = (
@@ -74,6 +89,23 @@ class VisionTower(nn.Module):
         )
         self.tapped = []
         return FrameFeatures(embedding, F.layer_norm(taps, taps.shape[-1:]))
+
+
+class TextTower(nn.Module):
+    """From token ids to each text's unit-length embedding and its tokens' standardised features."""
+
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.tower = model.text_model
+        self.projection = getattr(model, "text_projection", nn.Identity())
+        self.to(device)
+        freeze(self.tower.encoder.layers, dtype, causal=model.config.model_type == "clip")
+
+    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.tower(input_ids=ids)
+        tokens = output.last_hidden_state.float()
+        embedding = F.normalize(self.projection(output.pooler_output).float(), dim=-1)
+        return embedding.half(), F.layer_norm(tokens, tokens.shape[-1:]).half()
 
 
 class Backbone:
@@ -118,6 +150,7 @@ class Backbone:
 
     @cached_property
     def model(self) -> Any:
+        """Shared by the two towers, each of which rebuilds its own half."""
         return self.load_model()
 
     @cached_property
@@ -171,11 +204,3 @@ class Backbone:
         width = positions if self.config["model_type"] == "siglip" else max(lengths)
         padding = self.tokenizer.pad_token_id
         return torch.tensor([row + [padding] * (width - len(row)) for row in rows]), lengths, cut
-
-    def encode_tokens(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each text's unit-length embedding, and its tokens' standardised features."""
-        projection = getattr(self.model, "text_projection", nn.Identity()).to(ids.device)
-        output = self.model.text_model.to(ids.device)(input_ids=ids)
-        tokens = output.last_hidden_state.float()
-        embedding = F.normalize(projection(output.pooler_output).float(), dim=-1)
-        return embedding.half(), F.layer_norm(tokens, tokens.shape[-1:]).half()

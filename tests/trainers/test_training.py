@@ -204,9 +204,10 @@ def test_unfrozen_layers_are_trained_saved_and_used(trained, sources):
         if name.startswith("vision.")
     }
     assert tuned and all(".layers.3." in name for name in tuned)
-    untouched = crossreel.Finder(backbone=sources / "backbone").encoder.vision.state_dict()
+    untouched = crossreel.Finder(backbone=sources / "backbone").encoder.backbone.model.vision_model
     assert not torch.equal(
-        tuned[name := "vision.tower.encoder.layers.3.mlp.fc1.weight"], untouched[name[7:]]
+        tuned["vision.tower.encoder.layers.3.mlp.fc1.weight"],
+        untouched.encoder.layers[3].mlp.fc1.weight,
     )
     line = json.loads((run / "predictions_val.jsonl").read_text().splitlines()[0])
     best = crossreel.find(sources / "videos" / line["vid"], line["query"], model=run)[0]

@@ -79,6 +79,9 @@ class Engine:
             decoupled_weight_decay=config.optimizer.name == "adamw",
             fused=True,
         )
+        if self.zero == 0 and config.optimizer.clip:
+            # DeepSpeed's own makes two launches a parameter, and waits for the device.
+            self.adam.register_step_pre_hook(lambda *_: self._clip(config.optimizer.clip))
         self._deepspeed = _import_deepspeed(world.device)
         with redirect_stdout(sys.stderr):
             self._engine, *_ = self._deepspeed.initialize(
@@ -86,6 +89,11 @@ class Engine:
                 optimizer=self.adam,
                 config=_deepspeed_config(config),
             )
+        # A lone worker has nothing to exchange, yet every gradient would be copied twice for it.
+        self._engine.enable_backward_allreduce = world.size > 1 or self.zero > 0
+
+    def _clip(self, largest_norm: float) -> None:
+        nn.utils.clip_grad_norm_(self.trained.values(), largest_norm, foreach=True)
 
     def step(self, batches: Sequence[Any], rate: float) -> dict[str, Tensor]:
         """Update the weights. Returns this worker's part of each loss term, still on the device."""
@@ -150,7 +158,7 @@ def _deepspeed_config(config: RunConfig) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,  # used only for DeepSpeed's own counters
         "gradient_accumulation_steps": config.engine.accumulation,
-        "gradient_clipping": config.optimizer.clip,
+        "gradient_clipping": config.optimizer.clip if config.engine.zero else 0,
         "zero_optimization": {
             "stage": config.engine.zero,
             "reduce_bucket_size": bucket,

@@ -45,17 +45,17 @@ class VideoSearcher:
             self.finder = Finder(moments, backbone)
         elif saved:
             fps = (saved.config["sampling"] or {}).get("fps")
-            self.finder = Finder(backbone=saved.encoder(self.device, backbone), fps=fps)
+            self.finder = Finder(encoder=saved.encoder(self.device, backbone), fps=fps)
         else:
             self.finder = Finder(
-                backbone=Encoder(backbone or DEFAULT_BACKBONE, FeatureConfig(revision), self.device)
+                encoder=Encoder(backbone or DEFAULT_BACKBONE, FeatureConfig(revision), self.device)
             )
         self.files, self.fps = replace(self.finder.files, keep=False), self.finder.predictor.fps
         if saved:
             require(
                 saved.config["backbone"]
                 and saved.config["sampling"]["fps"] == self.fps
-                and not self.files.tuned_by,
+                and not self.finder.encoder.tuned_by,
                 "--model and --moments must share one frozen backbone and frame rate.",
             )
             require_same_backbone(saved.config["backbone"], self.finder.encoder, saved.folder)

@@ -71,7 +71,7 @@ def test_texts_match_the_models_own_pipeline(family):
         with pytest.raises(UserError, match="not CLIP or SigLIP"):
             next(family.encode_texts(["red"]))
         return
-    model, tokenizer = family.backbone.model, family.backbone.tokenizer
+    model, tokenizer = family.backbone.load_model(), family.backbone.tokenizer
     ids = tokenizer(["red ball"], padding="max_length", max_length=12, return_tensors="pt")[
         "input_ids"
     ]
