@@ -1,6 +1,7 @@
-"""Prompt attention on a CPU: PyTorch's flash kernel, once for each run of equally long samples.
+"""Prompt attention on a CPU, once for each run of equally long samples.
 
-It computes in float32 whatever the inputs, since that kernel is several times slower in bf16.
+PyTorch's flash kernel is fastest in float32, whatever the inputs. Plain products in bf16 beat it,
+but each new shape of theirs costs milliseconds to prepare, so they take only the long runs.
 """
 
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from torch import Tensor
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_FEWEST_SAMPLES_FOR_PRODUCTS, _FEWEST_KEYS_FOR_PRODUCTS = 8, 32
 
 
 class _Run:
@@ -45,7 +47,7 @@ class _Run:
     def mask(self, keys: Tensor) -> Tensor | None:
         if self.is_token is None:
             return None
-        mask = keys.new_zeros(self.count, 1, 1, keys.shape[2])
+        mask = _widen(keys.new_zeros(self.count, 1, 1, keys.shape[2]))
         mask[:, 0, 0, : self.longest_prompt].masked_fill_(~self.is_token, -torch.inf)
         return mask
 
@@ -76,7 +78,40 @@ def _runs(frame_offsets: Tensor, prompt_offsets: Tensor | None) -> Iterator[_Run
 
 def _widen(tensor: Tensor) -> Tensor:
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    return wide if wide.stride(2) == 1 else wide.contiguous()
+    return wide if wide.stride(3) == 1 else wide.contiguous()
+
+
+def _suits_products(keys: Tensor) -> bool:
+    return (
+        keys.dtype == torch.bfloat16
+        and len(keys) >= _FEWEST_SAMPLES_FOR_PRODUCTS
+        and keys.shape[2] >= _FEWEST_KEYS_FOR_PRODUCTS
+        and torch.cpu._is_avx512_bf16_supported()
+    )
+
+
+def _scaled_product(first: Tensor, second: Tensor, scale: float) -> Tensor:
+    parts = first.flatten(0, 1), second.flatten(0, 1)
+    product = torch.baddbmm(first.new_zeros(()), *parts, beta=0, alpha=scale)
+    return product.unflatten(0, first.shape[:2])
+
+
+def _weights(query: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
+    scores = _scaled_product(query, keys.contiguous().mT, query.shape[3] ** -0.5)
+    return (scores if mask is None else scores.add_(mask)).softmax(3)
+
+
+def _backward_by_products(
+    d_out: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_out, query, keys, values = (part.contiguous() for part in (d_out, query, keys, values))
+    weights, scale = _weights(query, keys, mask), query.shape[3] ** -0.5
+    d_scores = torch._softmax_backward_data(d_out @ values.mT, weights, 3, weights.dtype)
+    return (
+        _scaled_product(d_scores, keys, scale),
+        _scaled_product(d_scores.mT, query, scale),
+        weights.mT @ d_out,
+    )
 
 
 def forward(
@@ -86,14 +121,18 @@ def forward(
     out: Tensor,
     log_sum: Tensor,
 ) -> None:
-    query, key, value, prompt_key, prompt_value = (t if t is None else _widen(t) for t in inputs)
+    query, key, value, prompt_key, prompt_value = inputs
     assert query is not None
     for run in _runs(frames, prompts):
         if key is None and not run.longest_prompt:
             out[run.frames], log_sum[run.frames] = 0, 0
             continue
         keys, values = run.keys(key, prompt_key), run.keys(value, prompt_value)
-        results = _flash(run.batch(query), keys, values, attn_mask=run.mask(keys))
+        if _suits_products(keys):
+            run.batch(out).copy_(_weights(run.batch(query), keys, run.mask(keys)) @ values)
+            log_sum[run.frames] = 0  # only the flash kernel reads it
+            continue
+        results = _flash(*map(_widen, (run.batch(query), keys, values)), attn_mask=run.mask(keys))
         run.batch(out).copy_(results[0])
         run.batch(log_sum).copy_(results[1])
 
@@ -107,10 +146,9 @@ def backward(
     d_out: Tensor,
     gradients: list[Tensor | None],
 ) -> None:
-    query, key, value, prompt_key, prompt_value = (t if t is None else _widen(t) for t in inputs)
+    query, key, value, prompt_key, prompt_value = inputs
     d_query, d_key, d_value, d_prompt_key, d_prompt_value = gradients
     assert query is not None and d_query is not None
-    out, d_out = _widen(out), _widen(d_out)
     for gradient in (d_prompt_key, d_prompt_value):
         if gradient is not None:
             gradient.zero_()  # for samples with no frames
@@ -119,10 +157,12 @@ def backward(
             d_query[run.frames] = 0
             continue
         keys, values = run.keys(key, prompt_key), run.keys(value, prompt_value)
-        results = _flash_backward(
-            run.batch(d_out), run.batch(query), keys, values, run.batch(out), run.batch(log_sum),
-            0.0, False, attn_mask=run.mask(keys),
-        )  # fmt: skip
+        parts, mask = (run.batch(d_out), run.batch(query), keys, values), run.mask(keys)
+        if _suits_products(keys):
+            results = _backward_by_products(*parts, mask)
+        else:
+            wide = map(_widen, (*parts, run.batch(out)))
+            results = _flash_backward(*wide, run.batch(log_sum), 0.0, False, attn_mask=mask)
         run.batch(d_query).copy_(results[0])
         run.scatter(results[1], d_key, d_prompt_key)
         run.scatter(results[2], d_value, d_prompt_value)

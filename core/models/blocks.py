@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crossreel.core.models.packing import Segments
+from crossreel.kernels.dispatch import compute_dtype
 from crossreel.kernels.prompt_attention import prompt_attention
 
 
@@ -23,6 +24,11 @@ class Dropout(nn.Dropout):
         threshold = min(round(self.p * 2**16) - 2**15, 2**15 - 1)
         kept = chances.clamp_(threshold - 1, threshold).sub_(threshold - 1)
         return values * kept.to(values.dtype).mul_(1 / (1 - self.p))
+
+
+def for_products(rows: Tensor) -> Tensor:
+    """Autocast would cast rows, and their gradient, once for each layer that reads them."""
+    return rows.to(compute_dtype(rows))
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -95,7 +101,7 @@ class Block(nn.Module):
         prompt: Prompt | None = None,
     ) -> Tensor:
         normed = self.attention_norm(frames)
-        placed = normed + positions
+        placed = for_products(normed + positions)
         if memory is None and prompt is None:
             memory = placed, normed
         frames = frames + self.attention(placed, offsets, memory, prompt)

@@ -40,6 +40,12 @@ def test_ragged_and_awkward_lengths(device, mode, dtype):
     check(*make_case(mode, [63, 1, 111, 64, 5, 5, 5], [1, 17, 0, 70, 3, 2, 0], device, dtype))
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_long_run_of_equal_lengths_in_bf16(device, mode):
+    skip_unless_runnable(torch.bfloat16)
+    check(*make_case(mode, [37] * 9 + [5], [1, 33, 4] * 3 + [2], device, torch.bfloat16))
+
+
 @pytest.mark.parametrize("width", [8, 24, 64, 128])
 def test_head_widths(device, width):
     check(*make_case("prompted", [33, 7], [2, 5], device, heads=3, width=width))

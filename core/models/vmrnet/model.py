@@ -157,7 +157,7 @@ class VMRNet(nn.Module):
         if self.config.motion:
             frames = self.convolutions(frames, videos)
         memory = self.memory_norm(fused)
-        placed_memory = memory + positions
+        placed_memory, memory = map(blocks.for_products, (memory + positions, memory))
         for block in self.decoder:
             frames = block(frames, positions, offsets, memory=(placed_memory, memory))
         with torch.autocast(frames.device.type, enabled=False):  # bf16 cannot hold a long width
