@@ -21,7 +21,7 @@ from PIL import Image
 import crossreel
 from benchmarks.baselines import metrics as loops
 from benchmarks.measure import Bench, Disagreement, Row, Work, require_agreement
-from benchmarks.step_rows import multi_labels
+from benchmarks.shapes import multi_labels
 from crossreel.core.data import images, shards
 from crossreel.core.data.annotations import Query
 from crossreel.core.data.dataset import Dataset

@@ -101,11 +101,7 @@ class Bench:
     ) -> Row:
         """`seconds` has "ours" and the baselines, of which the fastest counts."""
         baseline, against = min((value, key) for key, value in seconds.items() if key != "ours")
-        device = (
-            torch.cuda.get_device_name()
-            if self.on_gpu
-            else f"CPU, {torch.get_num_threads()} threads"
-        )
+        device = hardware.name_of(self.device)
         return Row(
             name,
             device,

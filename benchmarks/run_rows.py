@@ -30,9 +30,9 @@ from crossreel.core.data.batch_plan import BatchPlan, Share
 from crossreel.core.data.encoder import Encoder, FeatureConfig
 from crossreel.core.data.feature_cache import FeatureCache
 from crossreel.core.data.frame_shards import Sampling, frame_sample, stored_jpegs
-from crossreel.core.models.packing import move
 from crossreel.core.models.vmrnet.heads import HEADS
 from crossreel.core.models.vmrnet.losses import sample_targets
+from crossreel.core.transfer import move
 from crossreel.core.world import World
 from crossreel.trainers.engine import script
 
@@ -331,7 +331,7 @@ def icca_epoch(bench: Bench) -> Iterator[Row]:
         "image": rng.random((samples, 4096), np.float32),
         "text": rng.random((samples, 1000), np.float32),
     }
-    labels = step_rows.multi_labels(samples)
+    labels = shapes.multi_labels(samples)
     rows = [
         {"image": str(n), "captions": [], "labels": [*map(str, np.flatnonzero(own))]}
         for n, own in enumerate(labels)
@@ -363,7 +363,7 @@ def icca_epoch(bench: Bench) -> Iterator[Row]:
 
 
 def dual_encoding_epoch(bench: Bench) -> Iterator[Row]:
-    frames, words = step_rows.msrvtt_lengths(8 if bench.tiny else 1024, np.random.default_rng(0))
+    frames, words = shapes.msrvtt_lengths(8 if bench.tiny else 1024, np.random.default_rng(0))
     texts = _sentences(words, [f"w{number}" for number in range(1200)])
     data = _write_videos(
         bench.scratch / "captions",
@@ -384,18 +384,19 @@ def dual_encoding_epoch(bench: Bench) -> Iterator[Row]:
         **small,
     )
     task, model = _reopen(bench, "dual_encoding", run)
+    theirs = padded_dual.with_pytorchs_gru(model)
 
     def plain(batch: Any) -> dict[str, Tensor]:
         return padded_dual.losses(
-            model, padded_dual.pad(batch.videos), padded_dual.pad(batch.texts), batch
+            theirs, padded_dual.pad(batch.videos), padded_dual.pad(batch.texts), batch
         )
 
     loader = DataLoader(_first_epoch(task), None, collate_fn=task.load)  # type: ignore[arg-type, var-annotated]
     first = move(next(iter(loader)), bench.device)
     step_rows.check_losses(
-        bench, [model], partial(task.losses, model, first, "train"), partial(plain, first)
+        bench, [model, theirs], partial(task.losses, model, first, "train"), partial(plain, first)
     )
-    seconds = _second_epoch(bench, stepper(bench, model, plain), loader)
+    seconds = _second_epoch(bench, stepper(bench, theirs, plain), loader)
     yield from _epoch_rows(
         bench, "Dual Encoding epoch", logged[1:], "padded, broadcast Jaccard", seconds, 1.5
     )

@@ -16,3 +16,17 @@ def frame_counts(data_set: str, samples: int, seed: int = 0) -> list[int]:
         return [QVHIGHLIGHTS_FRAMES] * samples
     shares = np.random.default_rng(seed).uniform(0, 100, samples)
     return np.ceil(5 * np.interp(shares, _PERCENTILES, _CHARADES_SECONDS)).astype(int).tolist()
+
+
+def multi_labels(samples: int, seed: int = 0) -> np.ndarray:
+    """21 labels, about 2.1 a sample and some far commoner than others, as in NUS-WIDE."""
+    rng, chances = np.random.default_rng(seed), 1 / np.arange(2, 23)
+    labels = rng.random((samples, 21)) < 0.48 * chances
+    labels[np.arange(samples), rng.choice(21, samples, p=chances / chances.sum())] = True
+    return labels
+
+
+def msrvtt_lengths(samples: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Frames and words. Clips last 10 to 30 s, 15 on average; captions average 9 words."""
+    seconds = np.minimum(10 + rng.exponential(5, samples), 30)
+    return (2 * seconds).astype(int), np.maximum(rng.lognormal(2.15, 0.4, samples), 2).astype(int)

@@ -23,11 +23,11 @@ from crossreel.core.models.dual_encoding.model import DualEncoder, Packer
 from crossreel.core.models.icca import config as icca_config
 from crossreel.core.models.icca import losses as icca_losses
 from crossreel.core.models.icca import model as icca_model
-from crossreel.core.models.packing import move
 from crossreel.core.models.vmrnet import config as vmrnet_config
 from crossreel.core.models.vmrnet import losses as vmrnet_losses
 from crossreel.core.models.vmrnet.inputs import Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.transfer import move
 from crossreel.core.world import World
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -162,16 +162,8 @@ def vmrnet_utilisation(bench: Bench) -> Iterator[Row]:
     )
 
 
-def multi_labels(samples: int, seed: int = 0) -> np.ndarray:
-    """21 labels, about 2.1 a sample and some far commoner than others, as in NUS-WIDE."""
-    rng, chances = np.random.default_rng(seed), 1 / np.arange(2, 23)
-    labels = rng.random((samples, 21)) < 0.48 * chances
-    labels[np.arange(samples), rng.choice(21, samples, p=chances / chances.sum())] = True
-    return labels
-
-
 def icca_step(bench: Bench) -> Iterator[Row]:
-    samples, rng = 16 if bench.tiny else 1024, np.random.default_rng(0)
+    samples = 16 if bench.tiny else 1024
     config, weights = (
         recipe("icca_nus_wide", "model", icca_config.ModelConfig),
         recipe("icca_nus_wide", "loss", icca_config.LossConfig),
@@ -179,10 +171,14 @@ def icca_step(bench: Bench) -> Iterator[Row]:
     model = icca_model.ICCA(config, icca_config.Widths(4096, 1000, 21, False)).to(bench.device)
     everyone, features = (
         np.arange(samples),
-        [rng.random((samples, n), np.float32) for n in (4096, 1000)],
+        [torch.rand(samples, n) for n in (4096, 1000)],
     )
     batch = icca_model.collate(
-        features[0], features[1], multi_labels(samples), Share(everyone, everyone, [everyone]), 1
+        features[0],
+        features[1],
+        shapes.multi_labels(samples),
+        Share(everyone, everyone, [everyone]),
+        1,
     )
     batch = move(batch, bench.device)
     ours = partial(icca_losses.teacher_losses, model, batch, weights, World(device=bench.device))
@@ -196,12 +192,6 @@ def icca_step(bench: Bench) -> Iterator[Row]:
     )
 
 
-def msrvtt_lengths(samples: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Frames and words. Clips last 10 to 30 s, 15 on average; captions average 9 words."""
-    seconds = np.minimum(10 + rng.exponential(5, samples), 30)
-    return (2 * seconds).astype(int), np.maximum(rng.lognormal(2.15, 0.4, samples), 2).astype(int)
-
-
 def dual_encoding_step(bench: Bench) -> Iterator[Row]:
     samples, rng = 4 if bench.tiny else 128, np.random.default_rng(0)
     config = recipe("dual_encoding_msrvtt", "model", dual_config.ModelConfig)
@@ -209,8 +199,11 @@ def dual_encoding_step(bench: Bench) -> Iterator[Row]:
         config.gru = config.filters = config.latent = 16
     words = [f"w{number}" for number in range(7800)]
     lexicon = dual_config.Lexicon(512, words, words[:512], bank=1)
-    model, packer = DualEncoder(config, lexicon).to(bench.device), Packer(config, lexicon)
-    frames, lengths = msrvtt_lengths(samples, rng)
+    model, packer = (
+        DualEncoder(config, lexicon).to(bench.device),
+        Packer(config, lexicon, bench.on_gpu),
+    )
+    frames, lengths = shapes.msrvtt_lengths(samples, rng)
     batch: Any = dual_losses.Batch(
         packer.videos([rng.normal(size=(n, 512)).astype(np.float16) for n in frames]),
         packer.texts([" ".join(rng.choice(words[:2000], n)) for n in lengths]),
@@ -224,13 +217,14 @@ def dual_encoding_step(bench: Bench) -> Iterator[Row]:
     )
     batch = move(batch, bench.device)
     ours = partial(dual_losses.losses, model, batch, World(device=bench.device))
+    plain = padded_dual.with_pytorchs_gru(model)
     baseline = partial(
         padded_dual.losses,
-        model,
+        plain,
         padded_dual.pad(batch.videos),
         padded_dual.pad(batch.texts),
         batch,
     )
     yield from _step_rows(
-        bench, "Dual Encoding step", (model, ours), (model, baseline), "padded, broadcast Jaccard"
+        bench, "Dual Encoding step", (model, ours), (plain, baseline), "padded, broadcast Jaccard"
     )

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from crossreel.core import hardware, storage
 from crossreel.core.errors import UserError, first_line
 from crossreel.core.storage import Location
 from crossreel.core.world import World
-from crossreel.kernels import gcn, jaccard, prompt_attention
+from crossreel.kernels import gcn, gru, jaccard, prompt_attention
 
 _PACKAGES = ("crossreel", "torch", "triton", "deepspeed", "ray", "transformers", "av")
 _COLLECTIVE_VALUES = 1 << 23
@@ -57,11 +58,7 @@ def _version(package: str) -> Check:
 
 def _examine_workers(probe: Location | None, world: World, stop: StopRequest) -> list[Check]:
     device = world.device
-    name = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"CPU, {torch.get_num_threads()} threads"
-    )
+    name = hardware.name_of(device)
     bf16 = hardware.uses_bf16("auto", device)
     own = [Check("device", True, f"{name} on {socket.gethostname()}, {'bf16' if bf16 else 'fp32'}")]
     own += _kernel_checks(device, torch.float32) + (
@@ -117,7 +114,7 @@ def _kernel_checks(device: torch.device, dtype: torch.dtype) -> list[Check]:
     def attend(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda query, *rest: function(4 * query, frames, rest[:2], prompts, rest[2:])
 
-    cases = {
+    cases: dict[str, tuple[Any, Any, list[Tensor]]] = {
         "prompt attention": (
             attend(prompt_attention.prompt_attention),
             attend(prompt_attention.reference),
@@ -129,6 +126,11 @@ def _kernel_checks(device: torch.device, dtype: torch.dtype) -> list[Check]:
             [random(300, 70), random(300, 50) - 0.25],
         ),
         "Jaccard": (jaccard.jaccard, jaccard.reference, [random(40, 100), random(70, 100)]),
+        "GRU": (
+            partial(gru.bidirectional_gru, offsets=prompts, steps=11),
+            partial(gru.reference, offsets=prompts, steps=11),
+            [random(12, 2, 120), (random(2, 120, 40) - 0.25) / 2, random(2, 120)],
+        ),
     }
     return [_compare(f"{name}, {str(dtype)[6:]}", *case) for name, case in cases.items()]
 

@@ -13,6 +13,12 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def name_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads"
+
+
 def uses_bf16(precision: Precision, device: torch.device) -> bool:
     """`auto` takes bf16 only where the hardware has it: emulated, it is slower than fp32."""
     if precision != "auto":

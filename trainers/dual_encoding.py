@@ -16,6 +16,7 @@ from crossreel.core.data.clips import CaptionedClips
 from crossreel.core.data.concepts import count_concepts
 from crossreel.core.data.frame_shards import Sampling, decode_here
 from crossreel.core.data.prepare_videos import prepare_captions
+from crossreel.core.data.resident import Features
 from crossreel.core.errors import require
 from crossreel.core.metrics.retrieval import first_hit_ranks, recall_metrics
 from crossreel.core.models.dual_encoding import losses
@@ -23,10 +24,11 @@ from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.model import DualEncoder, Encoded, Packer, with_chances
 from crossreel.core.models.held_out import is_held_out
 from crossreel.core.models.hubness import bank_rows
-from crossreel.core.models.packing import move
+from crossreel.core.models.packing import pack
 from crossreel.core.parallel import batched
 from crossreel.core.progress import say
 from crossreel.core.storage import Location
+from crossreel.core.transfer import move
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
 from crossreel.trainers.engine.report import Findings
 from crossreel.trainers.engine.task import Task
@@ -69,7 +71,7 @@ class CaptionTask(Task[DualEncodingConfig]):
     def prepare(self) -> None:
         config = self.config.model
         self.model_config = replace(config, alignment=config.alignment and self.uses_backbone)
-        features = (
+        features = self.features = (
             self.feature_cache.videos(self.data.shards) if self.uses_backbone else self.data.shards
         )
         self.splits = {
@@ -93,9 +95,13 @@ class CaptionTask(Task[DualEncodingConfig]):
         vocabulary = words.commonest(
             words.count_words(train.texts), _MOST_WORDS, config.fewest_uses
         )
-        self.lexicon = Lexicon(train.frames([0])[0].shape[1], vocabulary, concepts, len(self.bank))
+        self.lexicon = Lexicon(
+            train.frames([0], features)[0].shape[1], vocabulary, concepts, len(self.bank)
+        )
         self._mine_targets()
-        self.packer = Packer(config, self.lexicon)
+        self.packer = Packer(config, self.lexicon, few_shapes=self.config.engine.compile)
+        self.train_features = self.room.shards(features)
+        self.train_texts = self.texts and self.room.shards(self.texts)
 
     def _mine_targets(self) -> None:
         """A concept's target is its count in a clip's captions, over the largest such count."""
@@ -108,14 +114,11 @@ class CaptionTask(Task[DualEncodingConfig]):
             counts = {column_of[c]: n for c, n in count_concepts(texts).items() if c in column_of}
             self.targets[clip] = {column: n / max(counts.values()) for column, n in counts.items()}
 
-    def _embeddings(self, texts: Sequence[str]) -> Tensor | None:
-        if self.texts is None:
-            return None
-        return torch.from_numpy(np.stack([a["embedding"] for a in self.texts.read_arrays(texts)]))
-
     def build_model(self) -> DualEncoder:
         model = DualEncoder(self.model_config, self.lexicon)
-        bank = self._embeddings([self.train.texts[row] for row in self.caption_of[self.bank]])
+        bank = _embeddings(
+            self.texts, [self.train.texts[row] for row in self.caption_of[self.bank]]
+        )
         if bank is not None:
             model.bank[:] = bank
         return model
@@ -142,9 +145,9 @@ class CaptionTask(Task[DualEncodingConfig]):
             self.train.negatives(everyone),
         )
         return losses.Batch(
-            self.packer.videos(self.train.frames(clips)),
+            self.packer.videos(self.train.frames(clips, self.train_features)),
             self.packer.texts(texts),
-            self._embeddings(texts),
+            _embeddings(self.train_texts, texts),
             *map(torch.from_numpy, arrays),
         )
 
@@ -173,12 +176,12 @@ class CaptionTask(Task[DualEncodingConfig]):
         def texts(rows: list[int]) -> Encoded:
             own = [clips.texts[row] for row in rows]
             return model.encode_texts(
-                *move((self.packer.texts(own), self._embeddings(own)), self.world.device)
+                *move((self.packer.texts(own), _embeddings(self.texts, own)), self.world.device)
             )
 
         def videos(rows: list[int]) -> Encoded:
             return model.encode_videos(
-                move(self.packer.videos(clips.frames(rows)), self.world.device)
+                move(self.packer.videos(clips.frames(rows, self.features)), self.world.device)
             )
 
         return self._encode_all(len(clips.texts), texts), self._encode_all(len(clips.clips), videos)
@@ -214,6 +217,12 @@ class CaptionTask(Task[DualEncodingConfig]):
                     _backbone_alone, texts, videos, clips
                 )
         return findings
+
+
+def _embeddings(features: Features | None, texts: Sequence[str]) -> Tensor | None:
+    if features is None:
+        return None
+    return pack([arrays["embedding"][None] for arrays in features.read_arrays(texts)])
 
 
 def _backbone_alone(queries: Encoded, gallery: Encoded) -> Tensor:

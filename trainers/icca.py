@@ -96,7 +96,7 @@ class PairTask(Task[ICCAConfig]):
                 self.encoder.backbone.require_text_tower()
             if config.texts == "words" or not self.encoder.backbone.has_text_tower:
                 bag_size = config.vocabulary
-        self.features = PairFeatures(self.data, cache, bag_size)
+        self.features = PairFeatures(self.data, cache, bag_size, self.room)
         train = self.features.splits["train"]
         self.label_names = label_names(train)
         self.labels = label_matrix(train.rows, self.label_names)
@@ -129,7 +129,7 @@ class PairTask(Task[ICCAConfig]):
         model = ICCA(self.config.model, self.widths, self.label_vectors)
         spread = np.arange(0, len(self.costs), -(-len(self.costs) // _SAMPLES_FOR_STATISTICS))
         for modality, rows in zip(MODALITIES, self.features.of("train", spread), strict=True):
-            model.student.fit(modality, torch.from_numpy(rows))
+            model.student.fit(modality, rows.cpu())
         return model
 
     def load(self, share: Share) -> Batch:
@@ -156,11 +156,7 @@ class PairTask(Task[ICCAConfig]):
                 rows = self.features.of(
                     split, np.arange(start, min(start + _ROWS_PER_BATCH, count))
                 )[side]
-                parts.append(
-                    model.student.embed(
-                        modality, torch.from_numpy(rows).to(self.world.device)
-                    ).cpu()
-                )
+                parts.append(model.student.embed(modality, rows.to(self.world.device)).cpu())
             sides.append(torch.cat(parts).numpy())
         return sides
 

@@ -1,6 +1,6 @@
 """Train VMRNet, which finds the moment of a video that a sentence describes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from crossreel.core.inference.timeline import draw_timeline
 from crossreel.core.metrics.evaluate import MISS, Prediction, score, submission
 from crossreel.core.metrics.moments import iou
 from crossreel.core.models.hubness import bank_rows
+from crossreel.core.models.packing import Rows
 from crossreel.core.models.vmrnet import losses
 from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig, Widths
 from crossreel.core.models.vmrnet.heads import HEADS, Targets
@@ -98,6 +99,8 @@ class MomentTask(Task[VMRNetConfig]):
         cache = self.feature_cache
         self.texts = cache.texts(query.text for split in self.queries.values() for query in split)
         self.features = None if self.config.streams else cache.videos(self.frames)
+        self.train_features = self.features and self.room.shards(self.features)
+        self.train_texts = self.room.shards(self.texts)
         self.bank = [self.train[row] for row in bank_rows(len(self.train))]
         self.widths = self._measure_widths(self.train[0])
 
@@ -141,8 +144,10 @@ class MomentTask(Task[VMRNetConfig]):
     ) -> list[Pair]:
         """Give `epoch` for training. `encoded` asks for features even when streaming."""
         names = [query.video for query in queries]
-        if self.features:
-            videos = self.features.read_arrays(names)
+        features = self.features if epoch is None else self.train_features
+        videos: Sequence[Mapping[str, Rows]]
+        if features:
+            videos = features.read_arrays(names)
         else:
             distinct = list(dict.fromkeys(names))
             if encoded:
@@ -152,7 +157,8 @@ class MomentTask(Task[VMRNetConfig]):
             else:
                 made = (self._pixels(name, epoch) for name in distinct)
             videos = list(map(dict(zip(distinct, made, strict=True)).__getitem__, names))
-        texts = self.texts.read_arrays([query.text for query in queries])
+        sentences = self.texts if epoch is None else self.train_texts
+        texts = sentences.read_arrays([query.text for query in queries])
         numbers = [NO_VIDEO if epoch is None else self.video_numbers[name] for name in names]
         return list(map(Pair, videos, texts, numbers))
 

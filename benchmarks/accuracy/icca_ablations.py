@@ -97,7 +97,7 @@ def baselines(data: str, backbone: str) -> dict[str, list[float]]:
     for split in _SPLITS:
         rows = task.features.splits[split].rows
         raw = zip(standardise.values(), task.features.of(split, np.arange(len(rows))), strict=True)
-        features[split] = [scale(torch.from_numpy(own)) for scale, own in raw]
+        features[split] = [scale(own.cpu()) for scale, own in raw]
         labels[split] = label_matrix(rows, task.label_names)
 
     def both_ways(embedded: Embeddings, split: str) -> list[float]:

@@ -1,6 +1,7 @@
 """Dual Encoding on padded batches, with PyTorch's GRU and convolutions and a broadcast Jaccard."""
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ from crossreel.core.models.dual_encoding.losses import Batch, triplet
 from crossreel.core.models.dual_encoding.model import DualEncoder, Spaces
 from crossreel.kernels import jaccard
 
+Module = TypeVar("Module", bound=nn.Module)
+
 
 class Padded(NamedTuple):
     values: Tensor
@@ -20,14 +23,36 @@ class Padded(NamedTuple):
 
 def pad(sequences: Sequences) -> Padded:
     lengths = sequences.segments.offsets.diff().tolist()
-    return Padded(
-        rnn.pad_sequence(list(sequences.values.split(lengths)), batch_first=True), lengths
-    )
+    real = list(sequences.values.split(lengths))[:-1]
+    return Padded(rnn.pad_sequence(real, batch_first=True), lengths[:-1])
+
+
+def with_pytorchs_gru(model: Module) -> Module:
+    """A copy of the model, with the same weights."""
+    plain = copy.deepcopy(model)
+    for levels in [module for module in plain.modules() if isinstance(module, TemporalLevels)]:
+        ours = levels.gru
+        gru = nn.GRU(ours.drive.in_features, ours.weight.shape[2], bidirectional=True)
+        stacked = {
+            "weight_ih": ours.drive.weight.chunk(2),
+            "bias_ih": ours.drive.bias.chunk(2),
+            "weight_hh": ours.weight.unbind(),
+            "bias_hh": ours.bias.unbind(),
+        }
+        gru.load_state_dict(
+            {
+                f"{name}_l0{suffix}": side
+                for name, sides in stacked.items()
+                for suffix, side in zip(("", "_reverse"), sides, strict=True)
+            }
+        )
+        levels.add_module("gru", gru.to(ours.weight.device))
+    return plain
 
 
 def temporal_levels(levels: TemporalLevels, rows: Tensor, lengths: list[int]) -> Tensor:
     packed = rnn.pack_padded_sequence(rows, lengths, batch_first=True, enforce_sorted=False)
-    states = rnn.pad_packed_sequence(nn.GRU.forward(levels.gru, packed)[0], batch_first=True)[0]
+    states = rnn.pad_packed_sequence(levels.gru(packed)[0], batch_first=True)[0]
     counts = torch.tensor(lengths, device=rows.device)[:, None]
     weights = levels.taps.weight.split([size * levels.filters for size in levels.sizes])
     pooled = [states.float().sum(1) / counts]

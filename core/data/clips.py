@@ -1,13 +1,15 @@
 """A split of prepared captions, as clips and the sentences that describe them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from crossreel.core.data.annotations import Window, parse_queries
 from crossreel.core.data.dataset import Dataset
+from crossreel.core.data.resident import Features
 from crossreel.core.data.shards import ShardSet
+from crossreel.core.models.packing import Rows
 
 
 def frame_range(window: Window, frames: int) -> tuple[int, int]:
@@ -22,7 +24,7 @@ def frame_range(window: Window, frames: int) -> tuple[int, int]:
 
 class CaptionedClips:
     def __init__(self, data: Dataset, split: str, features: ShardSet) -> None:
-        self.features, self.texts = features, list[str]()
+        self.texts: list[str] = []
         fps = (data.manifest["sampling"] or {"fps": 0})["fps"]
         videos: dict[str, int] = {}
         clips: dict[tuple[int, int, int], int] = {}
@@ -55,9 +57,11 @@ class CaptionedClips:
             [distinct.setdefault(t.casefold(), len(distinct)) for t in self.texts]
         )
 
-    def frames(self, clips: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+    def frames(self, clips: Sequence[int] | np.ndarray, features: Features) -> list[Rows]:
         chosen = self.clips[clips].tolist()
-        arrays = self.features.read_arrays([self.videos[video] for video, _, _ in chosen])
+        arrays: Sequence[Mapping[str, Rows]] = features.read_arrays(
+            [self.videos[video] for video, _, _ in chosen]
+        )
         return [
             own["embedding"][first:stop]
             for own, (_, first, stop) in zip(arrays, chosen, strict=True)

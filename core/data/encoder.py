@@ -15,14 +15,14 @@ from crossreel.core.data import images
 from crossreel.core.data.backbone_files import find_backbone
 from crossreel.core.errors import require
 from crossreel.core.models.backbone import Backbone, TextTower, VisionTower
-from crossreel.core.models.packing import move
 from crossreel.core.parallel import batched, map_ahead, usable_cores
+from crossreel.core.transfer import in_background
 
 Arrays = dict[str, np.ndarray]
 Jpeg = bytes | memoryview
 Alteration = Callable[[Image.Image], Image.Image]
 _FEATURE_VERSION = 2
-_FRAMES_PER_BATCH = {"cpu": 16, "cuda": 256}
+_FRAMES_PER_PART, _PARTS_PER_GPU_BATCH = 16, 16
 _TEXTS_PER_BATCH = {"cpu": 32, "cuda": 512}
 
 
@@ -116,16 +116,23 @@ class Encoder:
                 lengths.append(len(jpegs))
                 yield from jpegs
 
-        threads = usable_cores() if self.device.type == "cuda" else 1
-        batches = batched(frames(), _FRAMES_PER_BATCH[self.device.type])
-        on_device = map_ahead(lambda jpegs: move(self.pixels(jpegs), self.device), batches, threads)
-        rows: deque[tuple[np.ndarray, np.ndarray]] = deque()
-        # One autocast region a batch would cast the weights anew each time.
-        for group in batched(on_device, 4):
+        def decode(jpegs: list[Jpeg]) -> torch.Tensor:
+            return in_background(lambda: self.pixels(jpegs), self.device)
+
+        def encode(parts: list[torch.Tensor]) -> list[np.ndarray]:
             with torch.no_grad(), hardware.autocast(self.device, self.bf16):
-                outputs = [vision(pixels) for pixels in group]
-            for output in outputs:
-                rows.extend(zip(*(part.half().cpu().numpy() for part in output), strict=True))
+                return [own.half().cpu().numpy() for own in vision(torch.cat(parts))]
+
+        parts = batched(frames(), _FRAMES_PER_PART)
+        outputs: Iterator[list[np.ndarray]]
+        if self.device.type == "cpu":  # the tower already takes every core
+            outputs = (encode([decode(part)]) for part in parts)
+        else:  # a thread of its own keeps the GPU fed while the caller stores the results
+            decoded = map_ahead(decode, parts, usable_cores(), ahead=4 * _PARTS_PER_GPU_BATCH)
+            outputs = map_ahead(encode, batched(decoded, _PARTS_PER_GPU_BATCH), threads=1)
+        rows: deque[tuple[np.ndarray, np.ndarray]] = deque()
+        for output in outputs:
+            rows.extend(zip(*output, strict=True))
             while lengths and len(rows) >= lengths[0]:
                 embedding, taps = zip(
                     *[rows.popleft() for _ in range(lengths.popleft())], strict=True

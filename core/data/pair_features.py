@@ -8,16 +8,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from crossreel.core import storage
 from crossreel.core.data import words
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.feature_cache import FeatureCache
+from crossreel.core.data.resident import Room
 from crossreel.core.data.shards import ShardSet
 from crossreel.core.data.table import local_table
 from crossreel.core.errors import UserError, require
-from crossreel.core.models.packing import Segments
+from crossreel.core.models.packing import Rows, Segments
 from crossreel.core.parallel import batched
+from crossreel.core.transfer import move
 
 
 @dataclass
@@ -53,7 +56,7 @@ def _from_shards(shards: ShardSet, ids: Sequence[str], field: str, rows: int) ->
 
 class PairFeatures:
     def __init__(
-        self, data: Dataset, cache: FeatureCache | None, vocabulary_size: int | None
+        self, data: Dataset, cache: FeatureCache | None, vocabulary_size: int | None, room: Room
     ) -> None:
         """`cache` is None for ready features. Texts are bags of words if given a size."""
         listed = {split: data.rows(split) for split in data.splits}
@@ -67,21 +70,22 @@ class PairFeatures:
             table = partial(
                 _from_shards, data.shards, list(data.shards.entries), rows=data.manifest["rows"]
             )
-            self.images, self.texts = table("image"), table("text")
-            image_row = text_row = {str(row): row for row in range(len(self.images))}
+            by_image, by_text = table("image"), table("text")
+            image_row = text_row = {str(row): row for row in range(len(by_image))}
         else:
             files = list(data.shards.entries)
-            self.images = _from_shards(cache.videos(data.shards), files, "embedding", len(files))
+            by_image = _from_shards(cache.videos(data.shards), files, "embedding", len(files))
             texts = sorted({*_captions(row for rows in kept.values() for row in rows)})
             if vocabulary_size:
-                self.texts = self._bags(texts, _captions(kept["train"]), vocabulary_size)
+                by_text = self._bags(texts, _captions(kept["train"]), vocabulary_size)
             else:
-                self.texts = _from_shards(
+                by_text = _from_shards(
                     cache.texts(texts, with_tokens=False), texts, "embedding", len(texts)
                 )
             image_row, text_row = (
                 {name: row for row, name in enumerate(names)} for names in (files, texts)
             )
+        self.images, self.texts = room.table(by_image), room.table(by_text)
         self.splits = {}
         for split, rows in kept.items():
             own = [[text_row[text] for text in row["captions"] or [row["image"]]] for row in rows]
@@ -101,23 +105,28 @@ class PairFeatures:
 
     def of(
         self, split: str, samples: np.ndarray, luck: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[Tensor, Tensor]:
         """Image features, and the mean of the captions' features.
 
         With `luck`, uniform numbers shaped like the captions, about half of each sample's captions
         are used, so that the model also suits a single sentence.
         """
         captions = self.splits[split].captions[samples]
-        images = self.images[self.splits[split].images[samples]]
+        images = _take(self.images, self.splits[split].images[samples])
         if captions.shape[1] == 1:
-            return images, self.texts[captions[:, 0]]
+            return images, _take(self.texts, captions[:, 0])
         used = captions >= 0
         if luck is not None:
             luck = luck * used
             used &= luck >= np.minimum(luck.max(1, keepdims=True), 0.5)
-        counts = used.sum(1)
-        rows = torch.from_numpy(self.texts[captions[used]]).float()
-        return images, Segments.of(counts).mean(rows).numpy()
+        rows = _take(self.texts, captions[used]).float()
+        return images, move(Segments.of(used.sum(1)), rows.device).mean(rows)
+
+
+def _take(table: Rows, rows: np.ndarray) -> Tensor:
+    if isinstance(table, Tensor):
+        return table.index_select(0, move(torch.from_numpy(rows), table.device))
+    return torch.from_numpy(table[rows])
 
 
 def _captions(rows: Iterable[dict[str, Any]]) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """Samples laid end to end, with no padding between them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+Rows: TypeAlias = np.ndarray | Tensor
+"""A tensor where features are kept on the device."""
 
 
 class Segments(NamedTuple):
@@ -60,18 +62,19 @@ def bucket(size: int, per_doubling: int) -> int:
     return -(-size // step) * step
 
 
-def pack(arrays: Sequence[np.ndarray], rows: int | None = None) -> Tensor:
+def with_filler(lengths: list[int], few_shapes: bool) -> list[int]:
+    """Add a sample that brings the total up to a bucket's size. `few_shapes` pads further, so that
+    an epoch needs few CUDA graphs."""
+    return [*lengths, bucket(sum(lengths) + 1, 4 if few_shapes else 32) - sum(lengths)]
+
+
+def pack(arrays: Sequence[Rows], rows: int | None = None) -> Tensor:
     """The arrays end to end, then zeros up to `rows`."""
-    used = sum(map(len, arrays))
-    packed = np.empty((rows or used, *arrays[0].shape[1:]), arrays[0].dtype)
+    used, first = sum(map(len, arrays)), arrays[0]
+    if isinstance(first, Tensor):
+        zeros = first.new_zeros((rows or used) - used, *first.shape[1:])
+        return torch.cat([*cast(Sequence[Tensor], arrays), zeros])
+    packed = np.empty((rows or used, *first.shape[1:]), first.dtype)
     np.concatenate(arrays, out=packed[:used])
     packed[used:] = 0
     return torch.from_numpy(packed)
-
-
-def move(batch: Any, device: torch.device) -> Any:
-    """Copy nested tensors without waiting for the device."""
-    if device.type == "cpu":
-        return batch
-    with torch.cuda.device(device):  # in a loader thread, pinning would otherwise open GPU 0
-        return tree_map_only(Tensor, lambda t: t.pin_memory().to(device, non_blocking=True), batch)

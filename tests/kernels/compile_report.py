@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from crossreel.kernels import gcn_triton, jaccard_triton, prompt_attention_triton
+from crossreel.kernels import gcn_triton, gru_triton, jaccard_triton, prompt_attention_triton
 
 TYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -24,6 +24,11 @@ def configurations():
     """(kernel, element type, types of the other pointers, settings, whether it multiplies)."""
     yield from attention_configurations()
     yield from gcn_configurations()
+    wide = dict.fromkeys(["Bias", "Out", "Kept", "Totals", "Slopes", "Update"], "fp32")
+    for dtype, kernel in product(
+        [torch.float32, torch.bfloat16], [gru_triton.states_kernel, gru_triton.carry_back_kernel]
+    ):
+        yield kernel, dtype, wide | {"offsets": "i32"}, gru_triton.launch_config(dtype), True
     for outputs, kernel in product([1, 1 << 30], ["min_sums_kernel", "step_sums_kernel"]):
         settings = jaccard_triton.launch_config(outputs)
         yield getattr(jaccard_triton, kernel), torch.float32, {}, settings, False

@@ -48,6 +48,8 @@ class EngineConfig:
         precision: auto is bf16 on hardware that has it, else fp32. Weights stay in fp32.
         accumulation: Forward passes a step on each worker, to save memory.
         compile: Run the model through torch.compile, with CUDA graphs on a GPU.
+        resident_gigabytes: Device memory in which to keep features, where they fit. Default: a
+            quarter of a GPU's free memory; none on a CPU.
         log_every: Steps between lines of metrics.jsonl. Each epoch's end gets one too.
     """
 
@@ -55,6 +57,7 @@ class EngineConfig:
     precision: Precision = "auto"
     accumulation: int = 1
     compile: bool = False
+    resident_gigabytes: float | None = None
     log_every: int = 20
 
     def __post_init__(self) -> None:

@@ -18,10 +18,10 @@ from crossreel.core.data.batch_plan import BatchPlan, Share
 from crossreel.core.errors import Stopped, UserError, require
 from crossreel.core.inference import saved_model
 from crossreel.core.inference.saved_model import SavedModel, load_learned
-from crossreel.core.models.packing import move
 from crossreel.core.parallel import map_ahead
 from crossreel.core.progress import Progress, say
 from crossreel.core.storage import Location
+from crossreel.core.transfer import in_background
 from crossreel.trainers.engine.checkpoints import Checkpoint, Checkpoints, Position
 from crossreel.trainers.engine.deepspeed_engine import Engine
 from crossreel.trainers.engine.meter import Meter
@@ -136,10 +136,10 @@ class Loop:
     def _load_ahead(self, steps: range) -> Any:
         def load(shares: Sequence[Share]) -> tuple[np.ndarray, list[Any]] | UserError:
             try:
-                batches = [self.task.load(share) for share in shares]
+                batches = in_background(lambda: [*map(self.task.load, shares)], self.world.device)
             except UserError as error:
                 return error
-            return shares[0].batch, move(batches, self.world.device)
+            return shares[0].batch, batches
 
         world, passes = self.world, self.config.engine.accumulation
         shares = self.plan.shares(steps, world.rank, world.size, passes)

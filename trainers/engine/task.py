@@ -15,6 +15,7 @@ from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.encoder import Encoder
 from crossreel.core.data.feature_cache import FeatureCache
 from crossreel.core.data.local_cache import LocalCache
+from crossreel.core.data.resident import Room
 from crossreel.core.storage import Location
 from crossreel.core.world import World
 from crossreel.trainers.engine.config import RunConfig
@@ -62,6 +63,10 @@ class Task(ABC, Generic[Config]):
     def encoder(self) -> Encoder:
         return Encoder(self.config.backbone, self.config.features, self.world.device)
 
+    @cached_property
+    def room(self) -> Room:
+        return Room.on(self.world.device, self.config.engine.resident_gigabytes)
+
     @property
     def uses_backbone(self) -> bool:
         """False for data that was prepared from ready features."""
@@ -96,7 +101,7 @@ class Task(ABC, Generic[Config]):
 
     @abstractmethod
     def load(self, share: Share) -> Any:
-        """Tensors on the host, in any nesting of tuples. Runs in a loader thread."""
+        """Tensors, in any nesting of tuples. Runs in a loader thread."""
 
     @abstractmethod
     def losses(self, model: Any, batch: Any, phase: str) -> dict[str, Tensor]:

@@ -23,9 +23,10 @@ from crossreel.core.inference.saved_model import SavedModel, load_learned, requi
 from crossreel.core.models.dual_encoding import alignment
 from crossreel.core.models.dual_encoding import model as dual
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
-from crossreel.core.models.packing import Segments, move, pack
+from crossreel.core.models.dual_encoding.encoders import Sequences
 from crossreel.core.models.vmrnet.inputs import Pair
 from crossreel.core.parallel import batched
+from crossreel.core.transfer import move
 
 _CLIP_SECONDS = 8.0
 _SHORTLISTED_VIDEOS = 20
@@ -81,8 +82,8 @@ class VideoSearcher:
                 *(dual.with_chances(self.model.encode_videos(g)) for g in groups), strict=True
             )
             return dual.Encoded(*map(torch.cat, parts))
-        frames, segments = move((pack(clips), Segments.of([*map(len, clips)])), self.device)
-        aligned = alignment.of_videos(frames.float(), segments, self.bank)
+        packed = move(Sequences.of(clips), self.device)
+        aligned = alignment.of_videos(packed.values.float(), packed, self.bank)
         return dual.Encoded(aligned, aligned[:, 0, :0], aligned[:, 0, :0])
 
     @torch.no_grad()

@@ -4,19 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crossreel.core.models.dual_encoding.encoders import Sequences
 from crossreel.core.models.hubness import hubness
-from crossreel.core.models.packing import Segments
 
 _KEY_FRAMES = 8
 
 
 def of_videos(
-    frames: Tensor, clips: Segments, bank: Tensor, hidden: Tensor | None = None
+    frames: Tensor, clips: Sequences, bank: Tensor, hidden: Tensor | None = None
 ) -> Tensor:
     """[clips, 1 + key frames, width + 1]: the mean, then evenly spread frames, each followed by a
     column that subtracts its hubness."""
     spread = (torch.arange(_KEY_FRAMES, device=frames.device) + 0.5) / _KEY_FRAMES
-    chosen = clips.offsets[:-1, None] + (spread * clips.offsets.diff()[:, None]).long()
+    offsets = clips.segments.offsets[:-1]
+    chosen = offsets[:-1, None] + (spread * offsets.diff()[:, None]).long()
     views = torch.cat([F.normalize(clips.mean(frames))[:, None], frames[chosen]], 1)
     return torch.cat([views, -hubness(views, bank, hidden)[..., None]], 2)
 

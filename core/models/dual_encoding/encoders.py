@@ -1,35 +1,50 @@
-"""The three levels of encoding, on packed sequences, so that no padding exists to leak."""
+"""The three levels of encoding, on packed sequences, so that no padding lies between them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from crossreel.core.models.dual_encoding.gru import BiGRU
-from crossreel.core.models.packing import Segments, pack
+from crossreel.core.models.packing import Rows, Segments, bucket, pack, with_filler
 from crossreel.core.world import World
+from crossreel.kernels.gru import bidirectional_gru
 
 
 class Sequences(NamedTuple):
+    """One filler sequence follows the real ones, and brings the rows up to a bucket's size."""
+
     values: Tensor
     segments: Segments
-    by_time: Tensor
-    """The rows in the order that a GRU takes them: step by step, longest sequence first."""
-    by_sample: Tensor
-    """The inverse of `by_time`."""
-    running: list[int]
-    """How many sequences reach each step."""
+    steps: int
+    """At least the longest real sequence's length."""
 
     @classmethod
-    def of(cls, sequences: Sequence[np.ndarray]) -> "Sequences":
-        lengths = np.array([len(sequence) for sequence in sequences])
-        segments = Segments.of(lengths)
-        step = segments.before.numpy()
-        by_time = np.lexsort((-lengths[segments.owner.numpy()], step))
-        order = torch.from_numpy(by_time)
-        return cls(pack(sequences), segments, order, order.argsort(), np.bincount(step).tolist())
+    def of(cls, sequences: Sequence[Rows], few_shapes: bool = False) -> "Sequences":
+        lengths = with_filler([len(sequence) for sequence in sequences], few_shapes)
+        longest = max(lengths[:-1])
+        steps = bucket(longest, 1) if few_shapes else longest
+        return cls(pack(sequences, sum(lengths)), Segments.of(lengths), steps)
+
+    def mean(self, rows: Tensor) -> Tensor:
+        return self.segments.mean(rows)[:-1]
+
+
+class BiGRU(nn.Module):
+    """`torch.nn.GRU`'s parameters, with the two directions stacked."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.drive = nn.Linear(inputs, 2 * 3 * width)
+        self.weight = nn.Parameter(torch.empty(2, 3 * width, width))
+        self.bias = nn.Parameter(torch.empty(2, 3 * width))
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -(width**-0.5), width**-0.5)
+
+    def forward(self, rows: Tensor, sequences: Sequences) -> Tensor:
+        driven, offsets = self.drive(rows).unflatten(1, (2, -1)), sequences.segments.offsets[:-1]
+        states = bidirectional_gru(driven, self.weight, self.bias, offsets, sequences.steps)
+        return states.flatten(1)
 
 
 class TemporalLevels(nn.Module):
@@ -44,14 +59,10 @@ class TemporalLevels(nn.Module):
         self.width = 2 * gru + filters * len(sizes)
 
     def forward(self, rows: Tensor, sequences: Sequences) -> Tensor:
-        segments = sequences.segments
-        states = self.gru(rows.index_select(0, sequences.by_time), sequences.running)
-        states = states.index_select(0, sequences.by_sample)
+        segments, states = sequences.segments, self.gru(rows, sequences)
         taps = self.taps(states).split([size * self.filters for size in self.sizes], 1)
         peaks = [_convolve_and_pool(own.unflatten(1, (-1, self.filters)), segments) for own in taps]
-        return torch.cat(
-            [segments.mean(states.float()), (torch.cat(peaks, 1) + self.bias).relu()], 1
-        )
+        return torch.cat([sequences.mean(states), (torch.cat(peaks, 1)[:-1] + self.bias).relu()], 1)
 
 
 def _convolve_and_pool(taps: Tensor, segments: Segments) -> Tensor:

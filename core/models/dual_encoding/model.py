@@ -14,6 +14,7 @@ from crossreel.core.models.dual_encoding import alignment
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.encoders import GlobalBatchNorm, Sequences, TemporalLevels
 from crossreel.core.models.held_out import TRUST_SPEED
+from crossreel.core.models.packing import Rows
 from crossreel.core.world import World
 from crossreel.kernels.jaccard import jaccard
 
@@ -33,19 +34,20 @@ class Encoded(NamedTuple):
 class Packer:
     """Makes the encoders' inputs."""
 
-    def __init__(self, config: ModelConfig, lexicon: Lexicon) -> None:
-        self._most = config.max_frames
+    def __init__(self, config: ModelConfig, lexicon: Lexicon, few_shapes: bool = False) -> None:
+        self._most, self._few_shapes = config.max_frames, few_shapes
         self._word_ids = {word: id_ for id_, word in enumerate(lexicon.words, 1)}  # 0 is unknown
 
-    def videos(self, videos: Sequence[np.ndarray]) -> Sequences:
+    def videos(self, videos: Sequence[Rows]) -> Sequences:
         spread = (np.arange(self._most) + 0.5) / self._most
         return Sequences.of(
-            [v if len(v) <= self._most else v[(spread * len(v)).astype(int)] for v in videos]
+            [v if len(v) <= self._most else v[(spread * len(v)).astype(int)] for v in videos],
+            self._few_shapes,
         )
 
     def texts(self, texts: Sequence[str]) -> Sequences:
         ids = ([self._word_ids.get(word, 0) for word in words.split_words(text)] for text in texts)
-        return Sequences.of([np.array(own[:MAX_WORDS] or [0]) for own in ids])
+        return Sequences.of([np.array(own[:MAX_WORDS] or [0]) for own in ids], self._few_shapes)
 
 
 class Spaces(nn.Module):
@@ -70,6 +72,7 @@ class Spaces(nn.Module):
 
 class DualEncoder(nn.Module):
     bank: Tensor
+    initial_mix: Tensor
 
     def __init__(self, config: ModelConfig, lexicon: Lexicon) -> None:
         super().__init__()
@@ -84,6 +87,7 @@ class DualEncoder(nn.Module):
         self.text_spaces = Spaces(text_width, config, concepts)
         if config.alignment:
             self.register_buffer("bank", torch.zeros(lexicon.bank, width))
+            self.register_buffer("initial_mix", torch.tensor(_INITIAL_MIX), persistent=False)
             self.mix_shift = nn.Parameter(torch.zeros(3))
 
     def encode_videos(
@@ -95,12 +99,12 @@ class DualEncoder(nn.Module):
     ) -> Encoded:
         """`concepts` holds logits; see `with_chances`."""
         frames, scale = F.normalize(videos.values.float()), self.lexicon.frame_width**0.5
-        pooled = F.normalize(videos.segments.mean(frames))
+        pooled = F.normalize(videos.mean(frames))
         levels = [scale * pooled, self.video_levels(scale * frames, videos)]
         aligned = pooled[:, :0]
         if self.config.alignment:
             hidden = None if own_captions is None else own_captions[:, None]
-            aligned = alignment.of_videos(frames, videos.segments, self.bank, hidden)
+            aligned = alignment.of_videos(frames, videos, self.bank, hidden)
         return Encoded(aligned, *self.video_spaces(levels, weight, world))
 
     def encode_texts(
@@ -112,10 +116,10 @@ class DualEncoder(nn.Module):
     ) -> Encoded:
         """`embeddings` are the backbone's, which only `alignment` needs."""
         ids, owner = texts.values, texts.segments.owner
-        bags = torch.zeros(
-            len(texts.segments.offsets) - 1, len(self.lexicon.words) + 1, device=ids.device
-        )
-        bags.index_put_((owner, ids), bags.new_ones(()), accumulate=True)
+        shape = len(texts.segments.offsets) - 1, len(self.lexicon.words) + 1
+        ones = torch.ones_like(ids, dtype=torch.float32)
+        bags = ones.new_zeros(shape[0] * shape[1]).index_add(0, owner * shape[1] + ids, ones)
+        bags = bags.view(shape)[:-1]
         levels, aligned = (
             [bags[:, 1:], self.text_levels(self.word_vectors(ids), texts)],
             bags[:, :0],
@@ -128,7 +132,7 @@ class DualEncoder(nn.Module):
 
     def mix(self) -> Tensor:
         """With `alignment`, each similarity's weight in the score."""
-        return self.mix_shift.new_tensor(_INITIAL_MIX) * (TRUST_SPEED * self.mix_shift).exp()
+        return self.initial_mix * (TRUST_SPEED * self.mix_shift).exp()
 
     def score(self, texts: Encoded, videos: Encoded) -> Tensor:
         """[texts, videos]. A row depends on no other row."""
@@ -143,7 +147,7 @@ class DualEncoder(nn.Module):
 
     def flops(self, frames: int, words: int, samples: int) -> float:
         def weights(module: nn.Module) -> int:
-            return sum(weight.numel() for weight in module.parameters() if weight.ndim == 2)
+            return sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
 
         per_sample = weights(self.video_spaces) + weights(self.text_spaces)
         return 6.0 * (

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crossreel.core.data.batch_plan import Share
-from crossreel.core.models.blocks import Dropout
+from crossreel.core.models.blocks import Dropout, for_products
 from crossreel.core.models.icca.config import ModelConfig, Widths
 from crossreel.core.models.packing import bucket
 from crossreel.core.world import World
@@ -33,9 +33,7 @@ class Batch(NamedTuple):
     set_counts: Tensor
 
 
-def collate(
-    images: np.ndarray, texts: np.ndarray, labels: np.ndarray, share: Share, workers: int
-) -> Batch:
+def collate(images: Tensor, texts: Tensor, labels: np.ndarray, share: Share, workers: int) -> Batch:
     """`labels` is for all of the step's samples, and the features for this worker's."""
     packed = np.packbits(labels, axis=1)
     _, firsts, set_of, counts = np.unique(
@@ -46,14 +44,12 @@ def collate(
     )
     spare = workers * bucket(-(-len(firsts) // workers), 8) - len(firsts)
     arrays = (
-        images,
-        texts,
         np.full(len(images), share.weight / len(labels), np.float32),
         set_of[share.positions_or_stand_in],
         np.pad(labels[firsts], ((0, spare), (0, 0))).astype(np.float32),
         np.pad(counts, (0, spare)).astype(np.float32),
     )
-    return Batch(*map(torch.from_numpy, arrays))
+    return Batch(images, texts, *map(torch.from_numpy, arrays))
 
 
 class Standardise(nn.Module):
@@ -212,7 +208,8 @@ class ICCA(nn.Module):
 
     def features(self, batch: Batch) -> tuple[Tensor, Tensor]:
         standardise = self.student.standardise
-        return standardise["image"](batch.images), standardise["text"](batch.texts)
+        images, texts = standardise["image"](batch.images), standardise["text"](batch.texts)
+        return for_products(images), for_products(texts)
 
     def flops(self, samples: int, phase: str) -> float:
         """Forward and backward. Label-set nodes, whose number varies, are left out."""

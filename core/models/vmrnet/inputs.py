@@ -2,23 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from crossreel.core.models.packing import Segments, bucket, offsets_of, pack
+from crossreel.core.models.packing import Segments, bucket, offsets_of, pack, with_filler
 from crossreel.core.models.vmrnet.config import ModelConfig
+from crossreel.core.transfer import move
 
 NO_VIDEO = -1
 
 
 @dataclass
 class Pair:
-    video: Mapping[str, np.ndarray]
+    """Arrays, or tensors where features are kept on the device."""
+
+    video: Mapping[str, Any]
     """`embedding` and `taps` from the backbone, or `pixels` for the model's own image tower."""
-    text: Mapping[str, np.ndarray]
+    text: Mapping[str, Any]
     """`embedding` and `tokens`."""
     video_number: int = NO_VIDEO
     """Its number among the training videos, while training."""
@@ -42,10 +45,7 @@ class Inputs(NamedTuple):
 
 
 def collate(pairs: Sequence[Pair], config: ModelConfig, few_shapes: bool = False) -> Inputs:
-    """`few_shapes` pads further, so that an epoch needs few CUDA graphs."""
-    lengths = [len(pair) for pair in pairs]
-    rows = bucket(sum(lengths) + 1, 4 if few_shapes else 32)
-    lengths.append(rows - sum(lengths))
+    lengths = with_filler([len(pair) for pair in pairs], few_shapes)
     chunks = [_even_chunks(length, config.context) for length in lengths]
     tokens = [pair.text["tokens"] for pair, own in zip(pairs, chunks, strict=False) for _ in own]
     chunk_lengths = [length for own in chunks for length in own]
@@ -54,9 +54,9 @@ def collate(pairs: Sequence[Pair], config: ModelConfig, few_shapes: bool = False
     token_offsets = offsets_of([*map(len, tokens), *[0] * (slots - len(tokens))])
     token_offsets[-1] = token_rows
     packed_tokens = pack(tokens, token_rows)
-    token_segments = Segments.of(token_offsets.diff().numpy())
+    token_segments = move(Segments.of(token_offsets.diff().numpy()), packed_tokens.device)
     return Inputs(
-        _frames(pairs, rows, config.vtemo_layers),
+        _frames(pairs, sum(lengths), config.vtemo_layers),
         Segments.of(lengths),
         torch.tensor([*(pair.video_number for pair in pairs), NO_VIDEO]),
         pack([pair.text["embedding"][None] for pair in pairs], len(lengths)),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
+import torch
 
 import crossreel
 from crossreel import UserError
@@ -14,6 +15,7 @@ from crossreel.core.data import frame_shards
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.media import MediaFolder
 from crossreel.core.data.pair_features import PairFeatures
+from crossreel.core.data.resident import Room
 from tests.core.data.numbered_videos import add_silence
 
 
@@ -121,11 +123,11 @@ def mat_arrays():
 
 def stored_pairs(source, out):
     crossreel.prepare_pairs(source=source, out=out)
-    features = PairFeatures(Dataset(out, "pairs"), None, None)
+    features = PairFeatures(Dataset(out, "pairs"), None, None, Room(torch.device("cpu"), 0))
     return {
         name: (
             [row["labels"] for row in split.rows],
-            *map(np.ndarray.tolist, features.of(name, np.arange(len(split.rows)))),
+            *map(torch.Tensor.tolist, features.of(name, np.arange(len(split.rows)))),
         )
         for name, split in features.splits.items()
     }

@@ -6,6 +6,7 @@ import torch
 
 import crossreel
 from benchmarks.baselines import dual_encoding as padded
+from benchmarks.shapes import msrvtt_lengths
 from crossreel.core.data.clips import CaptionedClips
 from crossreel.core.data.concepts import count_concepts
 from crossreel.core.data.dataset import Dataset
@@ -13,6 +14,7 @@ from crossreel.core.models.dual_encoding import losses
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.encoders import Sequences, TemporalLevels
 from crossreel.core.models.dual_encoding.model import DualEncoder, Encoded, Packer, with_chances
+from crossreel.core.world import World
 
 TEXTS = ["a dog", "", "a cat runs after a dog and an unheard word", "cat"]
 
@@ -50,12 +52,42 @@ def test_packed_levels_equal_pytorchs_gru_and_convolutions():
     levels = TemporalLevels(5, 6, 7, (2, 3, 5))
     sequences = Sequences.of([torch.randn(n, 5).numpy() for n in (3, 11, 1, 11, 6)])
     rows, upstream = sequences.values.requires_grad_(), torch.randn(5, levels.width)
-    outputs = levels(rows, sequences), padded.temporal_levels(levels, *padded.pad(sequences))
+    plain = padded.with_pytorchs_gru(levels)
+    outputs = levels(rows, sequences), padded.temporal_levels(plain, *padded.pad(sequences))
     torch.testing.assert_close(*outputs)
-    gradients = [
-        torch.autograd.grad(output, [rows, *levels.parameters()], upstream) for output in outputs
-    ]
-    torch.testing.assert_close(*gradients)
+    ours, theirs = (
+        torch.autograd.grad(output, [rows, own.taps.weight, own.bias], upstream)
+        for output, own in zip(outputs, (levels, plain), strict=True)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_an_epoch_of_varied_lengths_compiles_whole_and_few_times():
+    config = ModelConfig(gru=4, filters=3, word_width=4, latent=5)
+    lexicon = Lexicon(6, ["dog"], ["dog"], bank=4)
+    model, packer = DualEncoder(config, lexicon), Packer(config, lexicon, few_shapes=True)
+    rng, graphs, shapes, judges = np.random.default_rng(0), [], set(), torch.arange(128) % 12 == 1
+    torch._dynamo.reset()
+    step = torch.compile(
+        losses.losses, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for _ in range(30):
+        frames, words = msrvtt_lengths(128, rng)
+        batch = losses.Batch(
+            packer.videos([rng.random((count, 6), np.float32) for count in frames]),
+            packer.texts(["dog " * count for count in words]),
+            torch.randn(128, 6),
+            torch.rand(128, 1),
+            torch.full((128, 1), 1 / 128),
+            torch.zeros(128, 4, dtype=torch.bool),
+            ~judges,
+            judges,
+            ~torch.eye(128, dtype=torch.bool),
+        )
+        shapes.add(tuple((len(side.values), side.steps) for side in batch[:2]))
+        assert sum(step(model, batch, World()).values()).isfinite()
+    assert len(graphs) <= 4
+    assert len(shapes) <= 8
 
 
 def test_captions_of_one_video_are_never_negatives(sources, tmp_path):

@@ -19,7 +19,7 @@ def make_case(samples=30, **changes):
     model = ICCA(
         ModelConfig(width=24, gcn_width=12, student_hidden=9, **changes), Widths(7, 6, 5, False)
     )
-    features = (rng.random((samples, width), np.float32) for width in (7, 6))
+    features = (torch.from_numpy(rng.random((samples, width), np.float32)) for width in (7, 6))
     return model, collate(*features, labels, Share(everyone, everyone, [everyone]), 1)
 
 
