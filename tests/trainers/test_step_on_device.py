@@ -1,5 +1,7 @@
 """What keeps a GPU busy, as far as a CPU can show it."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -83,15 +85,20 @@ def test_only_features_that_fit_are_kept(sources):
     assert Room.on(torch.device("cpu"), None).shards(shards) is shards
 
 
-@pytest.mark.parametrize("kind", TINY)
-def test_a_compiled_run_trains_like_an_eager_one(monkeypatch, tiny, trained, tmp_path, kind):
-    """Both passes are traced whole. Generating code for them takes minutes on a CPU."""
+@pytest.mark.parametrize(
+    ("kind", "changes"), [*((kind, {}) for kind in TINY), ("vmrnet", {"stream": True})], ids=str
+)
+def test_a_compiled_run_trains_like_an_eager_one(
+    monkeypatch, tiny, trained, tmp_path, kind, changes
+):
+    """Both passes are traced whole, but for a streaming run's image tower. Generating code for
+    them takes minutes on a CPU."""
     if not torch.cuda.is_available():
-        compile_ = torch.compile
-        monkeypatch.setattr(
-            torch, "compile", lambda step, mode: compile_(step, fullgraph=True, backend="aot_eager")
-        )
+        trace = partial(torch.compile, fullgraph=not changes, backend="aot_eager")
+        monkeypatch.setattr(torch, "compile", lambda step, mode: trace(step))
     torch._dynamo.reset()
-    crossreel.train(kind, **tiny(kind, tmp_path, engine__compile=True))
-    compiled, eager = ([row["loss"] for row in logged(run)] for run in (tmp_path, trained(kind)))
+    crossreel.train(kind, **tiny(kind, tmp_path, engine__compile=True, **changes))
+    compiled, eager = (
+        [row["loss"] for row in logged(run)] for run in (tmp_path, trained(kind, **changes))
+    )
     assert compiled == pytest.approx(eager, rel=1e-3)

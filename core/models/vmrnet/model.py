@@ -129,6 +129,11 @@ class VMRNet(nn.Module):
     def _features(self, frames: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         if "pixels" not in frames:
             return frames["embedding"].float(), frames["taps"].float()
+        return self._from_pixels(frames)
+
+    # The tower's packed weights cannot be traced. Unlike the public name, this imports nothing.
+    @torch._disable_dynamo
+    def _from_pixels(self, frames: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         assert self.vision is not None
         passes = frames["pixels"].split(self.frames_per_pass or len(frames["pixels"]))
         parts = zip(*map(self.vision, passes), strict=True)
