@@ -1,6 +1,7 @@
 """The `crossreel` command. Flags and help come from the signatures in `crossreel.api`."""
 
 import dataclasses
+import gc
 import inspect
 import io
 import json
@@ -105,6 +106,7 @@ def _call(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    gc.set_threshold(100_000)  # at the usual 700, collecting adds a sixth to importing PyTorch
     arguments = list(sys.argv[1:] if argv is None else argv)
     summaries = {"prepare": "Turn videos or images and their annotations into shards."}
     summaries["train"] = _summary(api.train)

@@ -42,10 +42,15 @@ def consistency(unit: Sides, batch: Batch, world: World) -> Tensor:
     """The mean over all image-text pairs of (cosine - rᵢ rⱼ [they share a label])².
 
     Expanded, its three terms need only sums over samples and over label sets, so no matrix of
-    pairs is formed and workers exchange nothing that grows with the batch.
+    pairs is formed and workers exchange nothing that grows with the batch. For one worker with no
+    more samples than channels, that matrix is the cheaper way.
     """
     weight, sets = batch.weight[:, None], batch.label_sets
     agreement = (1 + (unit[0] * unit[1]).sum(1, keepdim=True).detach().float()) / 2
+    if world.size == 1 and len(weight) <= unit[0].shape[1]:
+        labels = sets[batch.set_of]
+        wanted = (labels @ labels.T).clamp_max(1) * agreement * agreement.T
+        return F.mse_loss(unit[0] @ unit[1].T, wanted)
     # The weight is applied to the sums, so that the rows stay in their own precision.
     spread = [world.sum(Gram.apply(side.T).float() * weight[0]) for side in unit]
     nothing = sets.new_zeros(len(sets), unit[0].shape[1])
