@@ -16,16 +16,12 @@ from crossreel.cluster import environment
 from crossreel.core import hardware
 
 _GROUPS = {
-    "kernel_rows": ["prompt_attention", "gcn", "jaccard"],
+    "kernel_rows": ["prompt_attention", "gcn", "jaccard", "gru"],
     "step_rows": ["vmrnet_step", "icca_step", "dual_encoding_step", "vmrnet_utilisation"],
-    "run_rows": [
-        "vmrnet_epoch",
-        "icca_epoch",
-        "dual_encoding_epoch",
-        "backbone_pass",
-        "vmrnet_run",
-    ],
-    "data_rows": ["prepare", "shard_reader", "evaluate", "mean_average_precision", "search"],
+    "epoch_rows": ["vmrnet_epoch", "icca_epoch", "dual_encoding_epoch"],
+    "backbone_rows": ["pixels", "backbone_pass", "vmrnet_run"],
+    "prepare_rows": ["prepare"],
+    "data_rows": ["shard_reader", "evaluate", "mean_average_precision", "search"],
 }
 _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
 _GPU_DEFAULT = _GROUPS["kernel_rows"] + _GROUPS["step_rows"]
@@ -58,6 +54,7 @@ def main() -> int:
     parser.add_argument(
         "--videos", type=Path, help="Real videos for `prepare`. Default: generated ones."
     )
+    parser.add_argument("--chart", type=Path, help="Draw the rows with a target into this PNG.")
     parser.add_argument(
         "--tiny", action="store_true", help="Only exercise the code; the times mean nothing."
     )
@@ -84,9 +81,7 @@ def main() -> int:
                 for row in getattr(importlib.import_module(f"benchmarks.{_GROUP_OF[name]}"), name)(
                     bench
                 ):
-                    rows.append(
-                        asdict(row) | {"precision": bench.precision, "torch": torch.__version__}
-                    )
+                    rows.append(asdict(row) | {"torch": torch.__version__})
                     print(
                         _describe(row),
                         file=sys.stderr if options.json else sys.__stdout__,
@@ -95,6 +90,10 @@ def main() -> int:
             except Disagreement as error:
                 print(f"{name}: no speed is reported, because {error}.", file=sys.stderr)
                 failed = True
+    if options.chart:
+        from benchmarks.chart import draw
+
+        draw(rows, options.chart)
     if options.json:
         print(json.dumps(rows, indent=2))
     return int(failed)

@@ -1,149 +1,26 @@
-"""Decoding, reading, scoring and searching."""
+"""Reading, scoring and searching."""
 
-import io
-import shutil
-import subprocess
 import tracemalloc
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stderr
-from functools import partial
-from importlib.util import find_spec
-from itertools import count, cycle
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import cycle
 from typing import Any
 
-import av
 import numpy as np
 import torch
-from PIL import Image
 
 import crossreel
 from benchmarks.baselines import metrics as loops
 from benchmarks.measure import Bench, Disagreement, Row, Work, require_agreement
 from benchmarks.shapes import multi_labels
-from crossreel.core.data import images, shards
+from crossreel.core.data import shards
 from crossreel.core.data.annotations import Query
-from crossreel.core.data.dataset import Dataset
-from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.data.generated_videos import write_backbone
-from crossreel.core.data.media import VIDEO_SUFFIXES, list_files
 from crossreel.core.inference.library import shortlist
 from crossreel.core.inference.library.store import IndexedFile, Store
 from crossreel.core.inference.library.video_searcher import VideoSearcher
 from crossreel.core.metrics.evaluate import Prediction, score
 from crossreel.core.metrics.retrieval import label_precision
-from crossreel.core.parallel import batched, usable_cores
-
-
-def _write_panning_video(path: Path, size: tuple[int, int], seconds: int, group: int) -> None:
-    rng = np.random.default_rng(0)
-    scene = Image.fromarray(rng.integers(0, 256, (40, 80, 3), np.uint8))
-    pixels = np.asarray(scene.resize((2 * size[0], size[1]), Image.Resampling.BICUBIC))
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", 30, {"preset": "veryfast", "g": str(group)})
-        stream.width, stream.height = size
-        for frame in range(30 * seconds):
-            left = frame * size[0] // (30 * seconds)
-            container.mux(
-                stream.encode(av.VideoFrame.from_ndarray(pixels[:, left : left + size[0]].copy()))
-            )
-        container.mux(stream.encode())
-
-
-def _by_ffmpeg(path: Path, size: tuple[int, int], frames: int) -> list[bytes]:
-    filters = f"fps=1:round=up:start_time=0,select='mod(n,2)',scale={size[0]}:{size[1]}"
-    command = [
-        "ffmpeg",
-        "-v",
-        "error",
-        "-threads",
-        "1",
-        "-i",
-        str(path),
-        "-an",
-        "-vf",
-        filters,
-        "-vsync",
-        "0",
-    ]
-    raw = subprocess.run(
-        [*command, "-pix_fmt", "rgb24", "-f", "rawvideo", "-"], capture_output=True, check=True
-    )
-    pictures = np.frombuffer(raw.stdout, np.uint8).reshape(-1, size[1], size[0], 3)
-    return [images.to_jpeg(Image.fromarray(picture)) for picture in pictures[:frames]]
-
-
-def _by_decord(path: Path, size: tuple[int, int], frames: int) -> list[bytes]:
-    import decord
-
-    reader = decord.VideoReader(str(path), width=size[0], height=size[1], num_threads=1)
-    starts = reader.get_frame_timestamp(range(len(reader)))[:, 0]
-    wanted = np.searchsorted(starts - starts[0], 2 * np.arange(frames) + 1.0001, "right") - 1
-    return [
-        images.to_jpeg(Image.fromarray(picture)) for picture in reader.get_batch(wanted).asnumpy()
-    ]
-
-
-def prepare(bench: Bench) -> Iterator[Row]:
-    """A frame every 2 s, as JPEGs. Each side gets one copy of the video for each core."""
-    folder = bench.videos or bench.scratch / "panning"
-    if not bench.videos:
-        folder.mkdir()
-        cases = (
-            [((128, 72), 4, 30)] if bench.tiny else [((640, 360), 60, 250), ((1280, 720), 30, 60)]
-        )
-        for size, seconds, group in cases:
-            _write_panning_video(folder / f"{size[1]}p.mp4", size, seconds, group)
-    rows = [_prepare_row(bench, folder / name) for name in list_files(folder, VIDEO_SUFFIXES)]
-    yield from rows
-    means = np.exp(np.log([[row.ours, row.baseline] for row in rows]).mean(0)).tolist()
-    yield bench.row(
-        "prepare, geometric mean", {"ours": means[0], "the faster for each video": means[1]}, 2
-    )
-
-
-def _prepare_row(bench: Bench, video: Path) -> Row:
-    folder, runs = bench.scratch / f"prepare-{video.name}", count()
-    (folder / "videos").mkdir(parents=True)
-    copies = [folder / "videos" / f"{number}{video.suffix}" for number in range(usable_cores())]
-    for copy in copies:
-        copy.symlink_to(video.resolve())
-    listing = folder / "a.txt"
-    listing.write_text("".join(f"{copy.name} 0 0.01##query\n" for copy in copies))
-
-    def ours() -> Path:
-        out = folder / str(next(runs))
-        with redirect_stderr(io.StringIO()):
-            crossreel.prepare_moments(videos=folder / "videos", train=listing, val=listing, out=out)
-        return out
-
-    expected = [
-        images.from_jpeg(j) for j in stored_jpegs(Dataset(ours(), "moments").shards, copies[0].name)
-    ]
-    work: dict[str, Work] = {"ours": ours}
-    for name, read, present in (
-        ("an ffmpeg pipe", _by_ffmpeg, shutil.which("ffmpeg")),
-        ("decord", _by_decord, find_spec("decord")),
-    ):
-        if present:
-            one = partial(read, size=expected[0].size, frames=len(expected))
-            theirs = [np.array(images.from_jpeg(jpeg)) for jpeg in one(video)]
-            if not theirs:  # ffmpeg gives nothing for a video of under a second
-                continue
-            # A last clip whose middle lies past the end gets no frame from ffmpeg.
-            require_agreement(
-                map(np.array, expected[: max(len(theirs), len(expected) - 1)]), theirs, 0.1
-            )
-            work[name] = partial(_on_every_core, one, copies)
-    if len(work) == 1:
-        raise Disagreement("there is no baseline: install ffmpeg or decord")
-    return bench.race(f"prepare, {video.name}", work, rounds=3, warm_up=0)
-
-
-def _on_every_core(read: Callable[[Path], list[bytes]], videos: list[Path]) -> None:
-    with ThreadPoolExecutor(len(videos)) as pool:
-        list(pool.map(read, videos))
+from crossreel.core.parallel import batched
 
 
 def shard_reader(bench: Bench) -> Iterator[Row]:

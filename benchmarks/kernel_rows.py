@@ -1,16 +1,21 @@
-"""The three kernels, forward and backward. GPU rows need neither Ray nor DeepSpeed."""
+"""The kernels, forward and backward. GPU rows need neither Ray nor DeepSpeed."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_sequence
 
 from benchmarks import shapes
+from benchmarks.baselines.dual_encoding import pytorchs_gru
 from benchmarks.measure import Bench, Row, Work, require_agreement, with_gradients
+from crossreel.core.models.dual_encoding.encoders import BiGRU, Sequences
 from crossreel.core.models.packing import Segments, offsets_of
+from crossreel.core.transfer import move
 from crossreel.kernels import gcn as gcn_kernel
 from crossreel.kernels import jaccard as jaccard_kernel
 from crossreel.kernels.prompt_attention import prompt_attention as attend
@@ -204,6 +209,30 @@ def jaccard(bench: Bench) -> Iterator[Row]:
         yield bench.row(name, seconds, 3 if bench.on_gpu else None if trains else 5)
         if chunked:
             yield bench.row(f"{name}, in chunks", {"ours": seconds["ours"], _CHUNKED: chunked})
+
+
+def gru(bench: Bench) -> Iterator[Row]:
+    """Dual Encoding's video GRU at batch 128, with its input layer. PyTorch's is cuDNN on a GPU."""
+    samples, width = (3, 8) if bench.tiny else (128, 512)
+    lengths = np.sort(shapes.msrvtt_lengths(samples, np.random.default_rng(0))[0])[::-1]
+    sequences = Sequences.of([torch.randn(n, width) for n in lengths.tolist()])
+    sequences, layer = move(sequences, bench.device), BiGRU(width, width).to(bench.device)
+    plain, used = pytorchs_gru(layer), int(lengths.sum())
+    packed = pack_sequence(list(sequences.values[:used].split(lengths.tolist())))
+
+    def forward_and_backward(module: nn.Module, states: Callable[[], Tensor]) -> Tensor:
+        with bench.autocast():
+            squares = states().float().square().sum(0)  # which the order of rows does not change
+        torch.autograd.grad(squares.sum(), [*module.parameters()])
+        return squares
+
+    work: dict[str, Work] = {
+        "ours": partial(forward_and_backward, layer, lambda: layer(sequences.values, sequences)),
+        "torch.nn.GRU, packed": partial(forward_and_backward, plain, lambda: plain(packed)[0].data),
+    }
+    ours, expected = (run() for run in work.values())
+    require_agreement([ours], [expected], bench.tolerance)
+    yield bench.race(f"GRU, batch {samples}", work)
 
 
 def _listed(form: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:

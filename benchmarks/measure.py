@@ -1,6 +1,7 @@
 """How a row is timed and checked."""
 
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Row:
     ratio: float
     """Above 1, ours is faster."""
     against: str
+    precision: str
     target: float | None = None
     unit: str = "s"
 
@@ -53,6 +55,9 @@ class Bench:
     @property
     def tolerance(self) -> float:
         return 4e-2 if self.bf16 else 1e-3
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def autocast(self) -> torch.autocast:
         return hardware.autocast(self.device, self.bf16)
@@ -109,6 +114,7 @@ class Bench:
             baseline,
             baseline / seconds["ours"],
             against,
+            self.precision,
             target,
             unit,
         )

@@ -1,6 +1,7 @@
 """One training step of each model, in the paper's recipe, on a batch that is already loaded."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -148,6 +149,12 @@ def vmrnet_step(bench: Bench) -> Iterator[Row]:
 
 def vmrnet_utilisation(bench: Bench) -> Iterator[Row]:
     """The step's time, against what its matrix products would take at the machine's best rate."""
+    yield _utilisation(bench)
+    if bench.bf16 and not bench.on_gpu:
+        yield _utilisation(replace(bench, bf16=False))
+
+
+def _utilisation(bench: Bench) -> Row:
     model, ours, _, lengths = vmrnet_case(bench, "qvhighlights")
     side = 64 if bench.tiny else 8192 if bench.on_gpu else 2048
     square = torch.randn(side, side, device=bench.device, dtype=bench.dtype)
@@ -155,8 +162,8 @@ def vmrnet_utilisation(bench: Bench) -> Iterator[Row]:
         {"ours": stepper(bench, model, ours), "product": lambda: square @ square}
     )
     ideal = model.flops(torch.tensor(lengths)) / (2 * side**3 / seconds["product"])
-    yield bench.row(
-        "VMRNet step, share of peak",
+    return bench.row(
+        f"VMRNet step, share of peak in {bench.precision}",
         {"ours": seconds["ours"], "the large matrix-product rate": ideal},
         0.8,
     )

@@ -1,8 +1,10 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 from benchmarks.measure import Disagreement, require_agreement
 from tests.helpers import ROOT
@@ -28,6 +30,7 @@ def test_gpu_rows_run_without_the_packages_of_a_cluster():
         "prompt_attention",
         "gcn",
         "jaccard",
+        "gru",
         "vmrnet_step",
         "icca_step",
         "dual_encoding_step",
@@ -37,11 +40,18 @@ def test_gpu_rows_run_without_the_packages_of_a_cluster():
     assert "VMRNet step, charades, both compiled" in names
 
 
-def test_cpu_rows_run_and_agree_with_their_baselines():
+def test_cpu_rows_run_and_agree_with_their_baselines(tmp_path):
+    chart = "--chart", tmp_path / "chart.png"
     runs = ["vmrnet_epoch", "icca_epoch", "dual_encoding_epoch", "backbone_pass", "vmrnet_run"]
     assert "shard reader" in run(
-        *runs, "shard_reader", "evaluate", "mean_average_precision", "search"
+        *runs, "pixels", "shard_reader", "evaluate", "mean_average_precision", "search", *chart
     )
+    assert Image.open(chart[1]).width == 800
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg, as the baseline")
+def test_prepare_agrees_with_an_ffmpeg_pipe():
+    assert "prepare, one video" in run("prepare")
 
 
 def test_a_disagreement_gives_no_speed():

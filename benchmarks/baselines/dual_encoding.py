@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
-from crossreel.core.models.dual_encoding.encoders import Sequences, TemporalLevels
+from crossreel.core.models.dual_encoding.encoders import BiGRU, Sequences, TemporalLevels
 from crossreel.core.models.dual_encoding.losses import Batch, triplet
 from crossreel.core.models.dual_encoding.model import DualEncoder, Spaces
 from crossreel.kernels import jaccard
@@ -27,26 +27,29 @@ def pad(sequences: Sequences) -> Padded:
     return Padded(rnn.pad_sequence(real, batch_first=True), lengths[:-1])
 
 
+def pytorchs_gru(ours: BiGRU) -> nn.GRU:
+    gru = nn.GRU(ours.drive.in_features, ours.weight.shape[2], bidirectional=True)
+    stacked = {
+        "weight_ih": ours.drive.weight.chunk(2),
+        "bias_ih": ours.drive.bias.chunk(2),
+        "weight_hh": ours.weight.unbind(),
+        "bias_hh": ours.bias.unbind(),
+    }
+    gru.load_state_dict(
+        {
+            f"{name}_l0{suffix}": side
+            for name, sides in stacked.items()
+            for suffix, side in zip(("", "_reverse"), sides, strict=True)
+        }
+    )
+    return gru.to(ours.weight.device)
+
+
 def with_pytorchs_gru(model: Module) -> Module:
     """A copy of the model, with the same weights."""
     plain = copy.deepcopy(model)
     for levels in [module for module in plain.modules() if isinstance(module, TemporalLevels)]:
-        ours = levels.gru
-        gru = nn.GRU(ours.drive.in_features, ours.weight.shape[2], bidirectional=True)
-        stacked = {
-            "weight_ih": ours.drive.weight.chunk(2),
-            "bias_ih": ours.drive.bias.chunk(2),
-            "weight_hh": ours.weight.unbind(),
-            "bias_hh": ours.bias.unbind(),
-        }
-        gru.load_state_dict(
-            {
-                f"{name}_l0{suffix}": side
-                for name, sides in stacked.items()
-                for suffix, side in zip(("", "_reverse"), sides, strict=True)
-            }
-        )
-        levels.add_module("gru", gru.to(ours.weight.device))
+        levels.add_module("gru", pytorchs_gru(levels.gru))
     return plain
 
 

@@ -31,10 +31,10 @@ class Sampling:
         require(self.fps is None or 0 < self.fps <= 120, "--fps must be above 0 and at most 120.")
         require(16 <= self.short_side <= 2048, "--frame_size must be from 16 to 2048.")
 
-    def read(self, path: Path) -> images.Frames:
+    def read(self, path: Path, threads: int = 1) -> images.Frames:
         if self.fps is None:
             return images.read_image(path, self.short_side)
-        return video.read_frames(path, self.fps, self.short_side)
+        return video.read_frames(path, self.fps, self.short_side, threads)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def decode_here(
     def decode(task: tuple[ShardJob, str]) -> images.Frames | str:
         job, file = task
         try:
-            return job.sampling.read(job.folder / file)
+            return job.sampling.read(job.folder / file, threads_a_file)
         except images.Unreadable as error:
             return str(error)
 
@@ -69,6 +69,7 @@ def decode_here(
 
     # One stream across all the shards, so that no core idles at the end of each.
     threads = threads or usable_cores()
+    threads_a_file = max(1, threads // max(1, sum(len(job.files) for job in jobs)))
     tasks = ((job, file) for job in jobs for file in job.files)
     decoded = map_ahead(decode, tasks, threads, ahead=4 * threads)
     for job in jobs:

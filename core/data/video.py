@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -16,8 +18,10 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from crossreel.core.data.images import MAX_PIXELS, Frames, Unreadable, fit_short_side, to_jpeg
+from crossreel.core.parallel import batched, map_ahead
 
 MAX_SAMPLED_FRAMES = 500_000
+_FEWEST_A_THREAD = 8
 # FFmpeg goes by content, not by name. Playlist formats would make it open other files and URLs.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,gif,mpegts,mpeg,flv,asf,ogg"
 _STORES_PRESENTATION_TIMES = ("mov", "matroska", "mpegts", "flv")
@@ -46,7 +50,9 @@ class _Timeline:
         return (np.searchsorted(self.seconds, np.add(times, 1e-6), "right") - 1).clip(0).tolist()
 
 
-def read_frames(path: Path, fps: float, short_side: int, skip_unneeded: bool = True) -> Frames:
+def read_frames(
+    path: Path, fps: float, short_side: int, threads: int = 1, skip_unneeded: bool = True
+) -> Frames:
     """A frame for the middle of each clip of 1/fps seconds."""
 
     def centres(duration: float) -> np.ndarray:
@@ -55,13 +61,14 @@ def read_frames(path: Path, fps: float, short_side: int, skip_unneeded: bool = T
             raise Unreadable(f"it would give {count:,} frames; the limit is {MAX_SAMPLED_FRAMES:,}")
         return (np.arange(count) + 0.5) / fps
 
-    return read_frames_at(path, centres, short_side, skip_unneeded)
+    return read_frames_at(path, centres, short_side, threads, skip_unneeded)
 
 
 def read_frames_at(
     path: Path,
     times_for: Callable[[float], Sequence[float] | np.ndarray],
     short_side: int,
+    threads: int = 1,
     skip_unneeded: bool = True,
 ) -> Frames:
     """Upright JPEGs with square pixels, at the times that `times_for` gives for the duration."""
@@ -71,7 +78,10 @@ def read_frames_at(
         wanted = set(positions)
         jpegs: dict[int, bytes] = {}
         if skip_unneeded and timeline.stamps_are_reliable:
-            jpegs = _decode_needed(path, timeline, wanted, short_side)
+            stretches = batched(sorted(wanted), max(_FEWEST_A_THREAD, -(-len(wanted) // threads)))
+            decode = partial(_decode_needed, path, timeline, short_side)
+            for part in map_ahead(decode, stretches, threads):
+                jpegs |= part
         if len(jpegs) < len(wanted):  # such as after keyframes that are only recovery points
             jpegs = _decode_all(path, timeline, wanted, short_side)
     except (av.FFmpegError, OSError) as error:
@@ -174,10 +184,10 @@ def _needed_packets(timeline: _Timeline, wanted_packets: np.ndarray) -> np.ndarr
 
 
 def _decode_needed(
-    path: Path, timeline: _Timeline, wanted: set[int], short_side: int
+    path: Path, timeline: _Timeline, short_side: int, wanted: list[int]
 ) -> dict[int, bytes]:
     position_of = {int(timeline.stamps[timeline.shown[position]]): position for position in wanted}
-    needed = _needed_packets(timeline, timeline.shown[sorted(wanted)])
+    needed = _needed_packets(timeline, timeline.shown[wanted])
     ends_run = needed & ~np.append(needed[1:], False)
     jpegs: dict[int, bytes] = {}
     with open_video(path) as (container, stream):
@@ -229,12 +239,14 @@ class _FrameEncoder:
     def __init__(self, stream: VideoStream, short_side: int) -> None:
         self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
         self.short_side = short_side
-        self.reformatter = VideoReformatter()  # keeps the scaler's tables between frames
+        # Each keeps its tables between frames.
+        self.shrinker, self.converter = VideoReformatter(), VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame) -> bytes:
         size = fit_short_side(frame.width * self.pixel_aspect, frame.height, self.short_side)
-        plane = self.reformatter.reformat(
-            frame, *size, format="rgb24", interpolation="BICUBIC", threads=1
-        ).planes[0]
+        small, options = frame, dict[str, Any](interpolation="BICUBIC", threads=1)
+        if frame.format.name == "yuv420p":  # scaling the planes as they are takes a third as long
+            small = self.shrinker.reformat(frame, *size, **options)
+        plane = self.converter.reformat(small, *size, format="rgb24", **options).planes[0]
         image = Image.frombytes("RGB", size, bytes(plane), "raw", "RGB", plane.line_size, 1)
         return to_jpeg(image.rotate(frame.rotation, expand=True) if frame.rotation else image)

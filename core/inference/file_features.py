@@ -1,7 +1,8 @@
 """Backbone features of a user's own files, by the same path as training's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from crossreel.core import storage
@@ -30,11 +31,11 @@ class FileEncoder:
             storage.user_cache() / "features" / f"files-{key}" / f"{storage.file_state(path)}.tar"
         )
 
-    def _open(self, path: Path) -> tuple[Path, FileFeatures | images.Frames | str]:
+    def _open(self, threads: int, path: Path) -> tuple[Path, FileFeatures | images.Frames | str]:
         try:
             shard = self._shard(path)
             if not shard.with_suffix(".json").exists():
-                return shard, self.sampling.read(path)
+                return shard, self.sampling.read(path, threads)
         except (images.Unreadable, OSError) as error:
             return path, getattr(error, "strerror", None) or str(error)
         cached = shards.ShardSet([shard])
@@ -42,9 +43,10 @@ class FileEncoder:
             cached.read_arrays([""])[0], cached.entries[""].facts["duration"]
         )
 
-    def encode(self, paths: Iterable[Path]) -> Iterator[FileFeatures | str]:
+    def encode(self, paths: Sequence[Path]) -> Iterator[FileFeatures | str]:
         """For each path in order, its features or the reason that it cannot be read."""
-        opened = map_ahead(self._open, paths, usable_cores())
+        threads_a_file = max(1, usable_cores() // max(1, len(paths)))
+        opened = map_ahead(partial(self._open, threads_a_file), paths, usable_cores())
         # Images are encoded many at a time; a video fills the backbone's batches by itself.
         for group in batched(opened, 1 if self.sampling.fps else 256):
             decoded = [item.jpegs for _, item in group if isinstance(item, images.Frames)]

@@ -117,7 +117,7 @@ class Finder:
         progress, answered, skipped = Progress("Videos", len(rows_by_file)), [], []
 
         def pairs() -> Iterator[tuple[Pair, float]]:
-            encoded = self.files.encode(videos / file for file in rows_by_file)
+            encoded = self.files.encode([videos / file for file in rows_by_file])
             for (file, rows), features in zip(rows_by_file.items(), encoded, strict=True):
                 progress.advance()
                 if isinstance(features, str):

@@ -130,8 +130,8 @@ class Teacher(nn.Module):
 
         image, text = after.unbind()
         crossed = torch.stack([self.gate_from_text(text), self.gate_from_image(image)]).sigmoid()
-        by_labels = self.gates_from_labels(sets).sigmoid().unflatten(1, (2, -1))
-        common = after * (crossed + by_labels.index_select(0, batch.set_of).transpose(0, 1))
+        by_labels = self.gates_from_labels(sets).sigmoid().index_select(0, batch.set_of)
+        common = after * (crossed + by_labels.unflatten(1, (2, -1)).transpose(0, 1))
         return Taught(nodes[: len(samples)].unflatten(0, (2, -1)), after, sets, common)
 
 

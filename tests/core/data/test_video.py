@@ -62,6 +62,7 @@ def test_the_frame_for_a_time_is_the_one_on_screen(tmp_path, name):
         expected = np.searchsorted(shown_at, centres + 1e-6, "right") - 1
         assert [number_in(jpeg) for jpeg in frames.jpegs] == expected.tolist()
         assert frames == read_frames(path, fps, 64, skip_unneeded=False)
+        assert frames == read_frames(path, fps, 64, threads=3)
     assert shown_at[-1] < frames.duration <= shown_at[-1] + 0.71
 
 
