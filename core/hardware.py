@@ -25,7 +25,15 @@ def uses_bf16(precision: Precision, device: torch.device) -> bool:
         return precision == "bf16"
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return has_onednn_products(torch.bfloat16)
+
+
+def has_onednn_products(dtype: torch.dtype) -> bool:
+    """Whether this CPU has oneDNN's own kernels for the type. On AMD's, they are twice as fast in
+    fp32 as those that PyTorch picks."""
+    if dtype == torch.bfloat16:
+        return torch.cpu._is_avx512_bf16_supported()
+    return dtype == torch.float32 and torch.cpu._is_avx2_supported()
 
 
 def autocast(device: torch.device, bf16: bool) -> torch.autocast:

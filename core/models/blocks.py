@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crossreel.core.hardware import has_onednn_products
 from crossreel.core.models.packing import Segments
 from crossreel.kernels.dispatch import compute_dtype
 from crossreel.kernels.prompt_attention import prompt_attention
@@ -24,6 +25,21 @@ class Dropout(nn.Dropout):
         threshold = min(round(self.p * 2**16) - 2**15, 2**15 - 1)
         kept = chances.clamp_(threshold - 1, threshold).sub_(threshold - 1)
         return values * kept.to(values.dtype).mul_(1 / (1 - self.p))
+
+
+class Linear(nn.Linear):
+    """Takes oneDNN's product for CPU inference, where the rows repay reordering the weights."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        infers = rows.is_cpu and not torch.is_grad_enabled() and not self.training
+        if (
+            infers
+            and len(rows) >= 64
+            and rows.dtype == self.weight.dtype
+            and has_onednn_products(rows.dtype)
+        ):
+            return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
+        return super().forward(rows)
 
 
 def for_products(rows: Tensor) -> Tensor:
@@ -48,7 +64,7 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.query, self.key, self.value, self.out = (Linear(width, width) for _ in range(4))
         self.key.bias = None  # type: ignore[assignment]  # softmax cancels it
         self.dropout = Dropout(dropout)
 
@@ -79,7 +95,7 @@ class Attention(nn.Module):
 
 def feed_forward(width: int, dropout: float) -> nn.Sequential:
     return nn.Sequential(
-        nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), Dropout(dropout)
+        Linear(width, 4 * width), nn.GELU(), Linear(4 * width, width), Dropout(dropout)
     )
 
 
@@ -115,7 +131,7 @@ class TemporalConvolutions(nn.Module):
         super().__init__()
         self.dilations = dilations
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in dilations)
-        self.mixers = nn.ModuleList(nn.Linear(3 * width, width) for _ in dilations)
+        self.mixers = nn.ModuleList(Linear(3 * width, width) for _ in dilations)
         self.dropout = Dropout(dropout)
 
     def forward(self, frames: Tensor, videos: Segments) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crossreel.core.hardware import has_onednn_products
+
 _QUICK_GELU_SLOPE = 1.702
 # By transformers' name: PyTorch's function, and oneDNN's name and algorithm for it.
 _ACTIVATIONS: dict[str | None, tuple[Any, str, str]] = {
@@ -22,8 +24,7 @@ class _Linear:
     def __init__(self, weight: Tensor, bias: Tensor, activation: str | None = None) -> None:
         self.weight, self.bias = weight, bias
         self.activate, *self.fused = _ACTIVATIONS[activation]
-        runs_type = weight.dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported()
-        if weight.is_cpu and torch.cpu._is_avx2_supported() and runs_type:
+        if weight.is_cpu and has_onednn_products(weight.dtype):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(weight)
 
     def __call__(self, rows: Tensor) -> Tensor:
