@@ -9,7 +9,7 @@ from crossreel.core.data import text_files
 from crossreel.core.data.annotations import SUBTITLE_SUFFIXES, Query, parse_queries, read_queries
 from crossreel.core.data.pair_sources import parse_split
 from crossreel.core.data.text_files import parse_id, parse_text, reading
-from crossreel.core.errors import require
+from crossreel.core.errors import UserError, require
 
 _CAPTION_LINE = re.compile(r"([^\s#,;]+)#(?:[^\s#]+#)?\d+\s+(.*)")
 
@@ -81,8 +81,9 @@ def _listed(path: Path, text: str, all_captions: Path) -> list[Query]:
         line.strip('"'): place for place, line in [*text_files.numbered_lines(path, text)][1:]
     }
     kept = [q for part in _read(all_captions, None).values() for q in part if q.video in places]
-    for video in sorted(places.keys() - {query.video for query in kept}):
-        require(
-            False, f"{places[video]}: {all_captions} has no caption for '{video}'. Remove the line."
+    if missing := places.keys() - {query.video for query in kept}:
+        video = min(missing)
+        raise UserError(
+            f"{places[video]}: {all_captions} has no caption for '{video}'. Remove the line."
         )
     return kept
