@@ -32,7 +32,7 @@ def _write_panning_video(path: Path, size: tuple[int, int], seconds: int, group:
     pixels = np.asarray(scene.resize((2 * size[0], size[1]), Image.Resampling.BICUBIC))
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", 30, {"preset": "veryfast", "g": str(group)})
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         for frame in range(30 * seconds):
             left = frame * size[0] // (30 * seconds)
             container.mux(

@@ -72,7 +72,7 @@ def write_video(path: Path, frames: np.ndarray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", RATE, {"preset": "ultrafast", "threads": "1"})
-        stream.height, stream.width = frames.shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
         for frame in frames:
             container.mux(
                 stream.encode(

@@ -96,7 +96,7 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
     if path.stat().st_size == 0:
         raise Unreadable("the file is empty")
-    with av.open(str(path.absolute()), options=options, metadata_errors="ignore") as container:
+    with av.open(str(path.absolute()), options=options) as container:
         streams = [
             stream
             for stream in container.streams.video
@@ -105,12 +105,13 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         if not streams or streams[0].codec_context is None:
             raise Unreadable("it has no video stream that can be decoded")
         stream = streams[0]
-        if stream.width * stream.height > MAX_PIXELS:
-            raise Unreadable(f"{stream.width}x{stream.height} is over {MAX_PIXELS:,} pixels")
+        decoder = stream.codec_context
+        if decoder.width * decoder.height > MAX_PIXELS:
+            raise Unreadable(f"{decoder.width}x{decoder.height} is over {MAX_PIXELS:,} pixels")
         for other in container.streams:
             if other is not stream:
                 other.discard = av.stream.Discard.all
-        stream.codec_context.thread_count = 1  # callers decode many videos at once
+        decoder.thread_count = 1  # callers decode many videos at once
         yield container, stream
 
 

@@ -35,14 +35,15 @@ def write(
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=container_options or {}) as container:
         stream = container.add_stream(codec, 10, options or {})
-        stream.width, stream.height = size[::-1] if turn % 180 else size
-        stream.pix_fmt = pix_fmt
+        encoder = stream.codec_context
+        encoder.width, encoder.height = size[::-1] if turn % 180 else size
+        encoder.pix_fmt = pix_fmt
         tick = Fraction(1, 10) if path.suffix == ".avi" else TICK
-        stream.codec_context.time_base = tick
+        encoder.time_base = tick
         if turn:
             stream.set_display_rotation(turn)
         if aspect:
-            stream.codec_context.sample_aspect_ratio = aspect
+            encoder.sample_aspect_ratio = aspect
         if sound:
             add_silence(container, seconds=6)
         for number, time in enumerate(milliseconds):

@@ -93,7 +93,7 @@ def test_too_many_failures_stop_it_and_it_resumes_after_repair(
     shutil.copytree(sources / "videos", videos, dirs_exist_ok=True)
     read, decoded = frame_shards.Sampling.read, []
     monkeypatch.setattr(
-        frame_shards.Sampling, "read", lambda s, path: (decoded.append(path), read(s, path))[1]
+        frame_shards.Sampling, "read", lambda *given: (decoded.append(given), read(*given))[1]
     )
     resumed = prepare(sources, videos, tmp_path / "data")
     assert len(decoded) == 9

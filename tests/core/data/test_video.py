@@ -85,6 +85,14 @@ def test_a_wrong_duration_in_the_header_is_ignored(tmp_path):
     assert read_frames(path, 1, 64) == right
 
 
+def test_a_title_in_another_encoding_does_no_harm(tmp_path):
+    path = write(tmp_path / "video.avi")
+    right, content = read_frames(path, 1, 64), path.read_bytes()
+    assert b"Lavf" in content
+    path.write_bytes(content.replace(b"Lavf", "café".encode("cp1252")))
+    assert read_frames(path, 1, 64) == right
+
+
 def test_a_cover_picture_is_not_the_video(tmp_path):
     def with_cover(path, frames):
         with av.open(str(path), "w") as container:

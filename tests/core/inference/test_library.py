@@ -27,7 +27,7 @@ def folder(sources, tmp_path):
 def decoded(monkeypatch):
     names, read = [], Sampling.read
     monkeypatch.setattr(
-        Sampling, "read", lambda own, path: (names.append(path.name), read(own, path))[1]
+        Sampling, "read", lambda *given: (names.append(given[1].name), read(*given))[1]
     )
     return names
 
