@@ -29,11 +29,11 @@ def uses_bf16(precision: Precision, device: torch.device) -> bool:
 
 
 def has_onednn_products(dtype: torch.dtype) -> bool:
-    """Whether this CPU has oneDNN's own kernels for the type. On AMD's, they are twice as fast in
-    fp32 as those that PyTorch picks."""
+    """Whether oneDNN has AVX-512 kernels for the type on this CPU. In fp32 on AMD's, those are
+    up to twice as fast as the ones that PyTorch picks, while its AVX2 kernels are slower."""
     if dtype == torch.bfloat16:
         return torch.cpu._is_avx512_bf16_supported()
-    return dtype == torch.float32 and torch.cpu._is_avx2_supported()
+    return dtype == torch.float32 and torch.cpu._is_avx512_supported()
 
 
 def autocast(device: torch.device, bf16: bool) -> torch.autocast:
