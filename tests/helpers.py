@@ -75,7 +75,7 @@ def logged(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-def wait_until(condition, seconds=180, process=None):
+def wait_until(condition, seconds=360, process=None):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"

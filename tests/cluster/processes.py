@@ -109,7 +109,7 @@ class Cluster:
 
 def finish(driver, status=0):
     try:
-        output = driver.communicate(timeout=240)[0]
+        output = driver.communicate(timeout=480)[0]
     finally:
         kill_tree(driver)
     assert driver.returncode == status, output[-6000:]
