@@ -16,8 +16,8 @@ install: .venv/installed
 demo: install
 	$(BIN)/python trainers/vmrnet.py
 
-# The halves take about as long and mostly use one core each, so they run side by side. Idle OpenMP
-# threads must then sleep, not spin.
+# The halves mostly use one core each, so they run side by side. Idle OpenMP threads must then
+# sleep, not spin.
 test: install
 	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs 2 --keep-going test-cluster test-local
 
