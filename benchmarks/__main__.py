@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.measure import Bench, Disagreement, Row
 from crossreel.cluster import environment
-from crossreel.core import hardware
+from crossreel.core.runtime import hardware
 
 _GROUPS = {
     "kernel_rows": ["prompt_attention", "gcn", "jaccard", "gru"],

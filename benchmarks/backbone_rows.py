@@ -25,12 +25,14 @@ from benchmarks.runs import (
     vmrnet_sample,
     write_videos,
 )
-from crossreel.core.data import dataset, images, shards
-from crossreel.core.data.encoder import Encoder, FeatureConfig
+from crossreel.core import shards
+from crossreel.core.backbones.encoder import Encoder, FeatureConfig
+from crossreel.core.data import dataset
 from crossreel.core.data.feature_cache import FeatureCache
 from crossreel.core.data.frame_shards import stored_jpegs
-from crossreel.core.transfer import move
-from crossreel.core.world import World
+from crossreel.core.media import images
+from crossreel.core.runtime.transfer import move
+from crossreel.core.runtime.world import World
 
 
 def _qvhighlights(bench: Bench) -> Path:

@@ -12,15 +12,15 @@ import crossreel
 from benchmarks.baselines import metrics as loops
 from benchmarks.measure import Bench, Disagreement, Row, Work, require_agreement
 from benchmarks.shapes import multi_labels
-from crossreel.core.data import shards
-from crossreel.core.data.annotations import Query
-from crossreel.core.data.generated_videos import write_backbone
-from crossreel.core.inference.library import shortlist
-from crossreel.core.inference.library.store import IndexedFile, Store
-from crossreel.core.inference.library.video_searcher import VideoSearcher
-from crossreel.core.metrics.evaluate import Prediction, score
+from crossreel.core import shards
+from crossreel.core.metrics.evaluate import score
 from crossreel.core.metrics.retrieval import label_precision
-from crossreel.core.parallel import batched
+from crossreel.core.runtime.parallel import batched
+from crossreel.core.search import shortlist
+from crossreel.core.search.store import IndexedFile, Store
+from crossreel.core.search.video_searcher import VideoSearcher
+from crossreel.core.types import Prediction, Query
+from crossreel.trainers.generated_videos import write_backbone
 
 
 def shard_reader(bench: Bench) -> Iterator[Row]:

@@ -27,8 +27,9 @@ from benchmarks.runs import (
     vmrnet_sample,
     write_videos,
 )
-from crossreel.core.data import dataset, shards
-from crossreel.core.transfer import move
+from crossreel.core import shards
+from crossreel.core.data import dataset
+from crossreel.core.runtime.transfer import move
 
 
 def _epochs(bench: Bench) -> int:

@@ -16,12 +16,12 @@ from PIL import Image
 
 import crossreel
 from benchmarks.measure import Bench, Disagreement, Row, Work, require_agreement
-from crossreel.core.data import images
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.frame_shards import stored_jpegs
-from crossreel.core.data.media import VIDEO_SUFFIXES, list_files
-from crossreel.core.data.video import read_frames
-from crossreel.core.parallel import usable_cores
+from crossreel.core.media import images
+from crossreel.core.media.listing import VIDEO_SUFFIXES, list_files
+from crossreel.core.media.video import read_frames
+from crossreel.core.runtime.parallel import usable_cores
 
 _COPIES_A_CORE = 4
 

@@ -16,15 +16,19 @@ from torch import Tensor
 import crossreel
 from benchmarks import step_rows
 from benchmarks.measure import Bench
-from crossreel.core import settings
-from crossreel.core.data import dataset, generated_videos, images, shards
-from crossreel.core.data.annotations import Query
-from crossreel.core.data.batch_plan import BatchPlan, Share
-from crossreel.core.data.frame_shards import Sampling, frame_sample
+from crossreel.core import shards
+from crossreel.core.data import dataset
+from crossreel.core.data.batch_plan import BatchPlan
+from crossreel.core.data.frame_shards import frame_sample
+from crossreel.core.media import images
+from crossreel.core.media.sampling import Sampling
 from crossreel.core.models.vmrnet.heads import HEADS
 from crossreel.core.models.vmrnet.losses import sample_targets
-from crossreel.core.transfer import move
-from crossreel.core.world import World
+from crossreel.core.runtime import settings
+from crossreel.core.runtime.transfer import move
+from crossreel.core.runtime.world import World
+from crossreel.core.types import Query, Share
+from crossreel.trainers import generated_videos
 from crossreel.trainers.engine import script
 
 

@@ -20,9 +20,9 @@ def frame_counts(data_set: str, samples: int, seed: int = 0) -> list[int]:
 
 def multi_labels(samples: int, seed: int = 0) -> np.ndarray:
     """21 labels, about 2.1 a sample and some far commoner than others, as in NUS-WIDE."""
-    rng, chances = np.random.default_rng(seed), 1 / np.arange(2, 23)
-    labels = rng.random((samples, 21)) < 0.48 * chances
-    labels[np.arange(samples), rng.choice(21, samples, p=chances / chances.sum())] = True
+    rng, probs = np.random.default_rng(seed), 1 / np.arange(2, 23)
+    labels = rng.random((samples, 21)) < 0.48 * probs
+    labels[np.arange(samples), rng.choice(21, samples, p=probs / probs.sum())] = True
     return labels
 
 

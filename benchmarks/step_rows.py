@@ -15,9 +15,6 @@ from benchmarks.baselines import dual_encoding as padded_dual
 from benchmarks.baselines import icca as dense
 from benchmarks.baselines import vmrnet as padded_vmrnet
 from benchmarks.measure import Bench, Row, require_agreement, stepper
-from crossreel.core import settings
-from crossreel.core.data.annotations import Query
-from crossreel.core.data.batch_plan import Share
 from crossreel.core.models.dual_encoding import config as dual_config
 from crossreel.core.models.dual_encoding import losses as dual_losses
 from crossreel.core.models.dual_encoding.model import DualEncoder, Packer
@@ -28,8 +25,10 @@ from crossreel.core.models.vmrnet import config as vmrnet_config
 from crossreel.core.models.vmrnet import losses as vmrnet_losses
 from crossreel.core.models.vmrnet.inputs import Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
-from crossreel.core.transfer import move
-from crossreel.core.world import World
+from crossreel.core.runtime import settings
+from crossreel.core.runtime.transfer import move
+from crossreel.core.runtime.world import World
+from crossreel.core.types import Query, Share
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 Losses = Callable[[], dict[str, Tensor]]

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crossreel.cluster.launch import ClusterConfig, StopRequest, launch
-from crossreel.core import hardware, storage
-from crossreel.core.errors import UserError, first_line
-from crossreel.core.storage import Location
-from crossreel.core.world import World
+from crossreel.cluster.launch import launch
+from crossreel.cluster.workers import ClusterConfig, StopRequest
+from crossreel.core.runtime import hardware, storage
+from crossreel.core.runtime.errors import UserError, first_line
+from crossreel.core.runtime.storage import Location
+from crossreel.core.runtime.world import World
 from crossreel.kernels import gcn, gru, jaccard, prompt_attention
 
 _PACKAGES = ("crossreel", "torch", "triton", "deepspeed", "ray", "transformers", "av")

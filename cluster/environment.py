@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
-from crossreel.core import storage
-from crossreel.core.progress import say
-from crossreel.core.storage import Location
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.progress import say
+from crossreel.core.runtime.storage import Location
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # Workers finish their shares of the backbone pass hours apart. A dead peer is noticed at once.
@@ -30,7 +30,7 @@ def keep_private_cluster_on_loopback() -> None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
 
-def lasting(output: str | Location) -> Location:
+def output_location(output: str | Location) -> Location:
     """Where an output should go. A job's uploaded working directory is deleted after it."""
     path = storage.locate(output)
     if not isinstance(path, Path) or "working_dir_files" not in path.parts:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import ray
 
 from crossreel.cluster import ray_session
-from crossreel.core import storage
 from crossreel.core.data.frame_shards import ShardJob, decode_here
-from crossreel.core.errors import UserError, require
-from crossreel.core.progress import Progress
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import UserError, require
+from crossreel.core.runtime.progress import Progress
 
 
 def _decode(job: ShardJob) -> UserError | None:

@@ -20,9 +20,9 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from crossreel.cluster import ray_session
-from crossreel.cluster.launch import ClusterConfig, StopRequest, Work, current_world
-from crossreel.core.errors import Stopped, UserError, first_line, require
-from crossreel.core.progress import say
+from crossreel.cluster.workers import ClusterConfig, StopRequest, Work, current_world
+from crossreel.core.runtime.errors import Stopped, UserError, first_line, require
+from crossreel.core.runtime.progress import say
 
 _SECONDS_BETWEEN_GROWTH = 10
 _RAY_DEFAULTS = {
@@ -111,7 +111,7 @@ def _worker(work: Work, mailbox: Any, meeting_file: str | None) -> None:
 
 
 @dataclass
-class _Crew:
+class _WorkerPool:
     """How many workers the run wants, and what each needs."""
 
     fewest: int
@@ -119,7 +119,9 @@ class _Crew:
     needs: dict[str, float]
 
     @classmethod
-    def for_cluster(cls, workers: int | None, config: ClusterConfig, every_node: bool) -> "_Crew":
+    def for_cluster(
+        cls, workers: int | None, config: ClusterConfig, every_node: bool
+    ) -> "_WorkerPool":
         kind = "GPU" if any(node.get("GPU") for node in _live_nodes()) else "CPU"
         nodes = [node for node in _live_nodes() if node.get(kind)]
         require(nodes, "The Ray cluster has no node with a CPU to spare. Start its workers first.")
@@ -149,20 +151,20 @@ def _live_nodes() -> list[dict[str, float]]:
 class _Attempt:
     """One set of workers, from their start until they end or one is lost."""
 
-    def __init__(self, work: Work, crew: _Crew, scratch: str, is_private: bool) -> None:
-        self.size, self.ended = crew.size_now(), threading.Event()
+    def __init__(self, work: Work, pool: _WorkerPool, scratch: str, is_private: bool) -> None:
+        self.size, self.ended = pool.size_now(), threading.Event()
         self.failure: Exception | None = None
         mailbox = self.mailbox = (
             ray.remote(_Mailbox).options(**ray_session.beside_driver()).remote()
         )
         name = uuid.uuid4().hex  # Ray silently resumes a name that it has seen
         meeting_file = f"{scratch}/{name}.meeting" if is_private else None
-        threads = str(max(1, int(crew.needs["CPU"])))
+        threads = str(max(1, int(pool.needs["CPU"])))
         self._trainer = TorchTrainer(
             lambda: _worker(work, mailbox, meeting_file),
             torch_config=_OneMachine() if meeting_file else TorchConfig(),
             scaling_config=ScalingConfig(
-                num_workers=self.size, use_gpu="GPU" in crew.needs, resources_per_worker=crew.needs
+                num_workers=self.size, use_gpu="GPU" in pool.needs, resources_per_worker=pool.needs
             ),
             run_config=RunConfig(
                 name=name,
@@ -172,7 +174,7 @@ class _Attempt:
                 worker_runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}},
             ),
         )
-        say(f"Starting {self.size} {'GPU' if 'GPU' in crew.needs else 'CPU'} worker(s) on Ray.")
+        say(f"Starting {self.size} {'GPU' if 'GPU' in pool.needs else 'CPU'} worker(s) on Ray.")
         # Off the main thread, where Ray would take Ctrl-C over and not save.
         threading.Thread(target=self._fit, daemon=True).start()
 
@@ -183,7 +185,7 @@ class _Attempt:
             self.failure = error
         self.ended.set()
 
-    def watch(self, crew: _Crew, stop: StopRequest) -> tuple[str, list[Any]]:
+    def watch(self, pool: _WorkerPool, stop: StopRequest) -> tuple[str, list[Any]]:
         """How far the workers got, and their outcomes; none if a worker was lost."""
         look_at = time.monotonic() + _SECONDS_BETWEEN_GROWTH
         while True:
@@ -196,7 +198,7 @@ class _Attempt:
                 raise Stopped("Stopped before training. The same command goes on from here.")
             can_grow = False
             if time.monotonic() > look_at:
-                can_grow, look_at = crew.size_now() > self.size, look_at + _SECONDS_BETWEEN_GROWTH
+                can_grow, look_at = pool.size_now() > self.size, look_at + _SECONDS_BETWEEN_GROWTH
             if stop.is_set() or can_grow:
                 self.mailbox.request_stop.remote()
 
@@ -212,10 +214,10 @@ def launch(work: Work, workers: int | None, config: ClusterConfig, every_node: b
         tempfile.TemporaryDirectory() as scratch,
         stop.on_signals(),
     ):
-        crew, waiting_since = _Crew.for_cluster(workers, config, every_node), time.monotonic()
+        pool, waiting_since = _WorkerPool.for_cluster(workers, config, every_node), time.monotonic()
         while True:
-            attempt = _Attempt(work, crew, scratch, is_private)
-            stage, outcomes = attempt.watch(crew, stop)
+            attempt = _Attempt(work, pool, scratch, is_private)
+            stage, outcomes = attempt.watch(pool, stop)
             ray.kill(attempt.mailbox)
             if outcomes and not isinstance(outcomes[0], Exception):
                 return outcomes[0]

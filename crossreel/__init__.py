@@ -1,56 +1,21 @@
 """Distributed, high-throughput training for video and image retrieval."""
 
+import ast
 import importlib
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-# Names are imported on first use, so that each part of the package loads only what it needs.
+# __init__.pyi lists the public names. Each is imported on first use, so that a part of the package
+# loads only what it needs.
 _MODULES = {
-    "Finder": "core.inference.finder",
-    "Library": "core.inference.library.index",
-    "PairEncoder": "core.inference.pair_encoder",
-    "UserError": "core.errors",
+    alias.name: line.module
+    for line in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    for alias in line.names
 }
-if TYPE_CHECKING:
-    from crossreel.api import (
-        doctor,
-        evaluate,
-        find,
-        index,
-        predict,
-        prepare,
-        prepare_captions,
-        prepare_moments,
-        prepare_pairs,
-        search,
-        serve,
-        train,
-    )
-    from crossreel.core.errors import UserError
-    from crossreel.core.inference.finder import Finder
-    from crossreel.core.inference.library.index import Library
-    from crossreel.core.inference.pair_encoder import PairEncoder
-
-__all__ = [
-    "Finder",
-    "Library",
-    "PairEncoder",
-    "UserError",
-    "doctor",
-    "evaluate",
-    "find",
-    "index",
-    "predict",
-    "prepare",
-    "prepare_captions",
-    "prepare_moments",
-    "prepare_pairs",
-    "search",
-    "serve",
-    "train",
-]
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'crossreel' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"crossreel.{_MODULES.get(name, 'api')}"), name)
+    return getattr(importlib.import_module(f"crossreel.{_MODULES[name]}"), name)

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from crossreel import api
-from crossreel.core.errors import UserError, exit_on_user_error, suggestion
+from crossreel.api import checking, inference, preparing, searching, training
+from crossreel.api.paths import Names
+from crossreel.core.runtime.errors import UserError, exit_on_user_error, suggestion
 from crossreel.trainers import TASKS
 
 
@@ -38,13 +39,13 @@ def _print_checks(checks: Sequence[Any]) -> None:
 
 # Each command's function, and how to print its result for a person.
 _COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None] | None]] = {
-    "predict": (api.predict, None),
-    "evaluate": (api.evaluate, _print_metrics),
-    "find": (api.find, _print_hits),
-    "index": (api.index, None),
-    "search": (api.search, _print_hits),
-    "serve": (api.serve, None),
-    "doctor": (api.doctor, _print_checks),
+    "predict": (inference.predict, None),
+    "evaluate": (inference.evaluate, _print_metrics),
+    "find": (inference.find, _print_hits),
+    "index": (searching.index, None),
+    "search": (searching.search, _print_hits),
+    "serve": (searching.serve, None),
+    "doctor": (checking.doctor, _print_checks),
 }
 
 
@@ -73,7 +74,7 @@ def _call(
 ) -> None:
     import docstring_parser
 
-    from crossreel.core.settings import Parser
+    from crossreel.core.runtime.settings import Parser
 
     helps = {
         p.arg_name: p.description for p in docstring_parser.parse(function.__doc__ or "").params
@@ -83,7 +84,11 @@ def _call(
         # Anything but a number stays text, however much a query or a path looks like YAML.
         number = next((t for t in (int, float) if parameter.annotation in (t, t | None)), None)
         options: dict[str, Any] = {"help": helps[name], **({"type": number} if number else {})}
-        if parameter.kind is not parameter.KEYWORD_ONLY:
+        if parameter.annotation == Names or parameter.annotation == Names | None:
+            options["nargs"] = "+"
+        if parameter.annotation is bool:
+            parser.add_argument(f"--{name}", action="store_true", **options)
+        elif parameter.kind is not parameter.KEYWORD_ONLY:
             parser.add_argument(name, **options)
         elif parameter.default is parameter.empty:
             parser.add_argument(f"--{name}", required=True, **options)
@@ -101,7 +106,7 @@ def _call(
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # names that the locale cannot spell
         show(result)
-    if function is api.doctor and not all(check.ok for check in result):
+    if function is checking.doctor and not all(check.ok for check in result):
         sys.exit(1)
 
 
@@ -109,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     gc.set_threshold(100_000)  # at the usual 700, collecting adds a sixth to importing PyTorch
     arguments = list(sys.argv[1:] if argv is None else argv)
     summaries = {"prepare": "Turn videos or images and their annotations into shards."}
-    summaries["train"] = _summary(api.train)
+    summaries["train"] = _summary(training.train)
     summaries |= {name: _summary(function) for name, (function, _) in _COMMANDS.items()}
     with exit_on_user_error():
         command = _choose("crossreel", arguments, summaries)
@@ -119,8 +124,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             script.main(kind, arguments)
         elif command == "prepare":
-            kinds = {kind: _summary(function) for kind, function in api.PREPARERS.items()}
+            kinds = {kind: _summary(function) for kind, function in preparing.PREPARERS.items()}
             kind = _choose("crossreel prepare", arguments, kinds)
-            _call(f"crossreel prepare {kind}", api.PREPARERS[kind], None, arguments)
+            _call(f"crossreel prepare {kind}", preparing.PREPARERS[kind], None, arguments)
         else:
             _call(f"crossreel {command}", *_COMMANDS[command], arguments)

@@ -31,7 +31,7 @@ def shared_data():
 def sources(tmp_path_factory):
     """Generated videos, images, annotations and a tiny backbone, and each kind of prepared data."""
     import crossreel
-    from crossreel.core.data import generated_videos
+    from crossreel.trainers import generated_videos
 
     folder = tmp_path_factory.mktemp("sources")
     generated_videos.write_backbone(folder / "backbone")

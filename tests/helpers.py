@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from crossreel.core import settings
 from crossreel.core.inference.saved_model import SavedModel
+from crossreel.core.runtime import settings
 from crossreel.trainers.engine.checkpoints import Checkpoints
 
 ROOT = Path(__file__).parents[1]
@@ -68,7 +68,7 @@ def assert_same_weights(run, other, exactly=False):
         )
         return
     torch.testing.assert_close(ours.weights, theirs.weights, rtol=1e-4, atol=2e-5)
-    torch.testing.assert_close(ours.moments, theirs.moments, rtol=1e-3, atol=1e-5)  # mean gradients
+    torch.testing.assert_close(ours.optimizer_state, theirs.optimizer_state, rtol=1e-3, atol=1e-5)
 
 
 def logged(run):

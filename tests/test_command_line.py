@@ -8,9 +8,9 @@ import pytest
 
 import crossreel
 from crossreel.cli import main
-from crossreel.core import settings
-from crossreel.core.data.annotations import read_queries
+from crossreel.core.formats.annotations import read_queries
 from crossreel.core.metrics.evaluate import score
+from crossreel.core.runtime import settings
 from crossreel.trainers.vmrnet import VMRNetConfig
 from tests.helpers import ROOT, flags
 
@@ -178,10 +178,10 @@ def test_a_built_wheel_trains_outside_the_checkout(tiny, tmp_path):
     ]
     subprocess.run([*pip, "--target", tmp_path / "site", source], check=True, capture_output=True)
     program = "import sys; sys.path.insert(0, 'site'); from crossreel import cli; "
-    program += "cli.main(); print(cli.api.storage.__file__)"
+    program += "cli.main(); print(cli.preparing.storage.__file__)"
     arguments = ["train", "vmrnet", *flags(tiny("vmrnet", "run"))]
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], cwd=tmp_path, capture_output=True, text=True
     )
-    assert "site/crossreel/core/storage.py" in done.stdout, done.stderr
+    assert "site/crossreel/core/runtime/storage.py" in done.stdout, done.stderr
     assert (tmp_path / "run" / "report.html").exists()

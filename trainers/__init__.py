@@ -1,4 +1,4 @@
 """One task a model, each also a script."""
 
-TASKS = {"vmrnet": "MomentTask", "icca": "PairTask", "dual_encoding": "CaptionTask"}
-"""Each model's module in this package, and the task in it."""
+TASKS = ("vmrnet", "icca", "dual_encoding")
+"""The built-in models. Each has a module of its name here."""

@@ -10,25 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crossreel.core.data import generated_videos, words
-from crossreel.core.data.batch_plan import Share
 from crossreel.core.data.clips import CaptionedClips
-from crossreel.core.data.concepts import count_concepts
-from crossreel.core.data.frame_shards import Sampling, decode_here
+from crossreel.core.data.frame_shards import decode_here
 from crossreel.core.data.prepare_videos import prepare_captions
 from crossreel.core.data.resident import Features
-from crossreel.core.errors import require
+from crossreel.core.media.sampling import Sampling
 from crossreel.core.metrics.retrieval import first_hit_ranks, recall_metrics
+from crossreel.core.models import words
 from crossreel.core.models.dual_encoding import losses
+from crossreel.core.models.dual_encoding.concepts import count_concepts
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
-from crossreel.core.models.dual_encoding.model import DualEncoder, Encoded, Packer, with_chances
+from crossreel.core.models.dual_encoding.model import DualEncoder, Encoded, Packer, with_probs
 from crossreel.core.models.held_out import is_held_out
 from crossreel.core.models.hubness import bank_rows
 from crossreel.core.models.packing import pack
-from crossreel.core.parallel import batched
-from crossreel.core.progress import say
-from crossreel.core.storage import Location
-from crossreel.core.transfer import move
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.parallel import batched
+from crossreel.core.runtime.progress import say
+from crossreel.core.runtime.storage import Location
+from crossreel.core.runtime.transfer import move
+from crossreel.core.types import Share
+from crossreel.trainers import generated_videos
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
 from crossreel.trainers.engine.report import Findings
 from crossreel.trainers.engine.task import Task
@@ -100,8 +102,8 @@ class CaptionTask(Task[DualEncodingConfig]):
         )
         self._mine_targets()
         self.packer = Packer(config, self.lexicon, few_shapes=self.config.engine.compile)
-        self.train_features = self.room.shards(features)
-        self.train_texts = self.texts and self.room.shards(self.texts)
+        self.train_features = self.device_budget.shards(features)
+        self.train_texts = self.texts and self.device_budget.shards(self.texts)
 
     def _mine_targets(self) -> None:
         """A concept's target is its count in a clip's captions, over the largest such count."""
@@ -163,7 +165,7 @@ class CaptionTask(Task[DualEncodingConfig]):
         mine = np.array_split(np.arange(count), self.world.size)[self.world.rank].tolist()
         shares = self.world.together(
             lambda: [
-                [part.cpu().numpy() for part in with_chances(encode(rows))]
+                [part.cpu().numpy() for part in with_probs(encode(rows))]
                 for rows in batched(mine, _ROWS_PER_BATCH)
             ]
         )

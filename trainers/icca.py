@@ -9,18 +9,20 @@ import torch
 from PIL import ImageOps
 from torch import Tensor
 
-from crossreel.core import storage
-from crossreel.core.data import generated_videos, images, pair_features
-from crossreel.core.data.batch_plan import Share
+from crossreel.core.data import pair_features
 from crossreel.core.data.frame_shards import decode_here, stored_jpegs
 from crossreel.core.data.pair_features import PairFeatures, label_matrix, label_names
 from crossreel.core.data.prepare_pairs import prepare_pairs
-from crossreel.core.errors import require
+from crossreel.core.media import images
 from crossreel.core.metrics.retrieval import RECALL_LEVELS, Precision, label_precision
 from crossreel.core.models.icca import losses
 from crossreel.core.models.icca.config import LossConfig, ModelConfig, Widths
 from crossreel.core.models.icca.model import ICCA, MODALITIES, Batch, collate
-from crossreel.core.storage import Location
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.storage import Location
+from crossreel.core.types import Share
+from crossreel.trainers import generated_videos
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
 from crossreel.trainers.engine.report import Card, Findings, Picture, chart, picture
 from crossreel.trainers.engine.task import Phase, Task
@@ -96,7 +98,7 @@ class PairTask(Task[ICCAConfig]):
                 self.encoder.backbone.require_text_tower()
             if config.texts == "words" or not self.encoder.backbone.has_text_tower:
                 bag_size = config.vocabulary
-        self.features = PairFeatures(self.data, cache, bag_size, self.room)
+        self.features = PairFeatures(self.data, cache, bag_size, self.device_budget)
         train = self.features.splits["train"]
         self.label_names = label_names(train)
         self.labels = label_matrix(train.rows, self.label_names)
@@ -134,9 +136,9 @@ class PairTask(Task[ICCAConfig]):
 
     def load(self, share: Share) -> Batch:
         rng = np.random.default_rng([self.config.seed, share.epoch, share.batch[0]])
-        luck = rng.random((len(share.batch), self.features.splits["train"].captions.shape[1]))
+        draws = rng.random((len(share.batch), self.features.splits["train"].captions.shape[1]))
         own = share.positions_or_stand_in
-        features = self.features.of("train", share.batch[own], luck[own])
+        features = self.features.of("train", share.batch[own], draws[own])
         return collate(*features, self.labels[share.batch], share, self.world.size)
 
     def losses(self, model: ICCA, batch: Batch, phase: str) -> dict[str, Tensor]:

@@ -10,18 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crossreel.core import storage
-from crossreel.core.data import generated_videos, images
-from crossreel.core.data.annotations import Query, parse_queries
-from crossreel.core.data.batch_plan import Share
-from crossreel.core.data.encoder import Arrays
-from crossreel.core.data.frame_shards import Sampling, decode_here, stored_jpegs
+from crossreel.core.backbones.encoder import Arrays
+from crossreel.core.data.frame_shards import decode_here, stored_jpegs
 from crossreel.core.data.prepare_videos import prepare_moments
-from crossreel.core.errors import require
+from crossreel.core.formats.annotations import parse_queries
 from crossreel.core.inference.common_sentences import common_bank
 from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.inference.timeline import draw_timeline
-from crossreel.core.metrics.evaluate import MISS, Prediction, score, submission
+from crossreel.core.media import images
+from crossreel.core.media.sampling import Sampling
+from crossreel.core.metrics.evaluate import score, submission
 from crossreel.core.metrics.moments import iou
 from crossreel.core.models.hubness import bank_rows
 from crossreel.core.models.packing import Rows
@@ -30,8 +28,12 @@ from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig, Widths
 from crossreel.core.models.vmrnet.heads import HEADS, Targets
 from crossreel.core.models.vmrnet.inputs import NO_VIDEO, Inputs, Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
-from crossreel.core.parallel import batched
-from crossreel.core.storage import Location
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.parallel import batched
+from crossreel.core.runtime.storage import Location
+from crossreel.core.types import MISS, Prediction, Query, Share
+from crossreel.trainers import generated_videos
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
 from crossreel.trainers.engine.report import Card, Findings, picture
 from crossreel.trainers.engine.task import Task
@@ -99,8 +101,8 @@ class MomentTask(Task[VMRNetConfig]):
         cache = self.feature_cache
         self.texts = cache.texts(query.text for split in self.queries.values() for query in split)
         self.features = None if self.config.streams else cache.videos(self.frames)
-        self.train_features = self.features and self.room.shards(self.features)
-        self.train_texts = self.room.shards(self.texts)
+        self.train_features = self.features and self.device_budget.shards(self.features)
+        self.train_texts = self.device_budget.shards(self.texts)
         self.bank = [self.train[row] for row in bank_rows(len(self.train))]
         self.widths = self._measure_widths(self.train[0])
 

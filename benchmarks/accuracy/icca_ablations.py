@@ -18,7 +18,7 @@ import crossreel
 from benchmarks.step_rows import CONFIGS
 from crossreel.core.data.pair_features import label_matrix
 from crossreel.core.metrics.retrieval import label_precision
-from crossreel.core.world import World
+from crossreel.core.runtime.world import World
 from crossreel.trainers.icca import ICCAConfig, PairTask
 
 Embeddings = dict[str, list[Tensor]]

@@ -12,8 +12,8 @@ import numpy as np
 
 import crossreel
 from benchmarks.step_rows import CONFIGS
-from crossreel.core.data import generated_videos
-from crossreel.core.data.annotations import read_queries
+from crossreel.core.formats.annotations import read_queries
+from crossreel.trainers import generated_videos
 from crossreel.trainers.vmrnet import MomentTask
 
 _VIDEOS = {"train": 500, "val": 100, "test": 200}

@@ -30,7 +30,7 @@ def teacher_losses(model: ICCA, batch: Batch, weights: LossConfig) -> dict[str, 
     before, after, anchors, common = teach(model, batch)
     labels, count = batch.label_sets[batch.set_of], len(anchors)
     logits = model.teacher.classifier(torch.cat([after, anchors])).float().unflatten(0, (3, -1))
-    chances, (image, text), toward = (
+    probs, (image, text), toward = (
         logits.sigmoid(),
         F.normalize(common, dim=2),
         F.normalize(anchors).T,
@@ -42,7 +42,7 @@ def teacher_losses(model: ICCA, batch: Batch, weights: LossConfig) -> dict[str, 
         "sea": (1 - F.cosine_similarity(after, before)).sum() / count,
         "cla": F.binary_cross_entropy_with_logits(logits, labels.expand_as(logits), reduction="sum")
         / count,
-        "cal": (chances[:2] - chances[2]).abs().sum() / count,
+        "cal": (probs[:2] - probs[2]).abs().sum() / count,
         "mat": (attention * ((image - text) @ toward).square()).sum() / count,
         "con": (image @ text.T - wanted).square().mean(),
     }

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from crossreel.core.data.annotations import Query
-from crossreel.core.metrics.evaluate import Prediction
 from crossreel.core.metrics.highlights import LEVELS
 from crossreel.core.metrics.moments import THRESHOLDS
+from crossreel.core.types import Prediction, Query
 
 
 def _iou(first: Sequence[float], second: Sequence[float]) -> float:

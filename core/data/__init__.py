@@ -1,1 +1,1 @@
-"""From users' files to shards, features and batches."""
+"""Prepared data sets: their streams, cached features and batches."""

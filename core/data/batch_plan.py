@@ -1,32 +1,12 @@
 """Which samples each step trains on. It follows from the seed alone, whatever the worker count."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-
-@dataclass(frozen=True)
-class Share:
-    """One worker's part of one forward pass."""
-
-    batch: np.ndarray
-    """All the samples of the step, on every worker."""
-    positions: np.ndarray
-    """Which of them this share holds, costliest first. May be empty."""
-    everyone: Sequence[np.ndarray]
-    """The positions of all of the step's shares, this one among them."""
-    epoch: int = 0
-
-    @property
-    def positions_or_stand_in(self) -> np.ndarray:
-        """A worker with no samples must still step, so it takes one, with a `weight` of 0."""
-        return self.positions if len(self.positions) else np.zeros(1, dtype=int)
-
-    @property
-    def weight(self) -> float:
-        return 1.0 if len(self.positions) else 0.0
+from crossreel.core.types import Share
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from crossreel.core.data.annotations import Window, parse_queries
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.resident import Features
-from crossreel.core.data.shards import ShardSet
+from crossreel.core.formats.annotations import parse_queries
 from crossreel.core.models.packing import Rows
-
-
-def frame_range(window: Window, frames: int) -> tuple[int, int]:
-    """The first frame of a window given in clips, and the one after its last. A window that holds
-    no frame's time gets the nearest frame."""
-    first, stop = round(window[0]), min(round(window[1]), frames)
-    if stop <= first:
-        first = min(int(sum(window) / 2), frames - 1)
-        stop = first + 1
-    return first, stop
+from crossreel.core.shards import ShardSet
+from crossreel.core.types import frame_range
 
 
 class CaptionedClips:

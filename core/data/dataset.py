@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from crossreel.core import storage
-from crossreel.core.data.local_cache import LocalCache
-from crossreel.core.data.shards import ShardSet
-from crossreel.core.errors import require
-from crossreel.core.progress import say, say_some
-from crossreel.core.storage import Location
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.progress import say, say_some
+from crossreel.core.runtime.storage import Location
+from crossreel.core.shards import ShardSet
+from crossreel.core.shards.local_cache import LocalCache
 
 SPLITS = ("train", "val", "test")
 _MANIFEST, _UNFINISHED = "dataset.json", "unfinished.json"

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from crossreel.core import storage
-from crossreel.core.data import shards
-from crossreel.core.data.encoder import Encoder
+from crossreel.core import shards
+from crossreel.core.backbones.encoder import Encoder
 from crossreel.core.data.frame_shards import stored_jpegs
-from crossreel.core.data.local_cache import LocalCache
-from crossreel.core.data.shards import Sample, ShardSet
-from crossreel.core.parallel import batched
-from crossreel.core.progress import Progress, say_some
-from crossreel.core.storage import Location
-from crossreel.core.world import World
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.parallel import batched
+from crossreel.core.runtime.progress import Progress, say_some
+from crossreel.core.runtime.storage import Location
+from crossreel.core.runtime.world import World
+from crossreel.core.shards import Sample, ShardSet
+from crossreel.core.shards.local_cache import LocalCache
 
 _TEXTS_PER_SHARD = 1024
 

@@ -6,35 +6,19 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from crossreel.core.data import images, shards, video
-from crossreel.core.data.shards import Sample, ShardSet
-from crossreel.core.errors import UserError, require
-from crossreel.core.parallel import map_ahead, usable_cores
-from crossreel.core.progress import Progress, say_some
-from crossreel.core.storage import Location
+from crossreel.core import shards
+from crossreel.core.media import images
+from crossreel.core.media.sampling import Sampling
+from crossreel.core.runtime.errors import UserError
+from crossreel.core.runtime.parallel import map_ahead, usable_cores
+from crossreel.core.runtime.progress import Progress, say_some
+from crossreel.core.runtime.storage import Location
+from crossreel.core.shards import Sample, ShardSet
 
 _MAX_VIDEOS_PER_SHARD = 64
 _MAX_IMAGES_PER_SHARD = 4096
 _FEWEST_SHARDS = 16
 _FAILURES_ALWAYS_ALLOWED = 3
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How files become frames."""
-
-    fps: float | None
-    """None for still images."""
-    short_side: int = 224
-
-    def __post_init__(self) -> None:
-        require(self.fps is None or 0 < self.fps <= 120, "--fps must be above 0 and at most 120.")
-        require(16 <= self.short_side <= 2048, "--frame_size must be from 16 to 2048.")
-
-    def read(self, path: Path, threads: int = 1) -> images.Frames:
-        if self.fps is None:
-            return images.read_image(path, self.short_side)
-        return video.read_frames(path, self.fps, self.short_side, threads)
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crossreel.core import storage
-from crossreel.core.data import words
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.feature_cache import FeatureCache
-from crossreel.core.data.resident import Room
-from crossreel.core.data.shards import ShardSet
-from crossreel.core.data.table import local_table
-from crossreel.core.errors import UserError, require
+from crossreel.core.data.resident import DeviceBudget
+from crossreel.core.models import words
 from crossreel.core.models.packing import Rows, Segments
-from crossreel.core.parallel import batched
-from crossreel.core.transfer import move
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import UserError, require
+from crossreel.core.runtime.parallel import batched
+from crossreel.core.runtime.transfer import move
+from crossreel.core.shards import ShardSet
+from crossreel.core.shards.table import local_table
 
 
 @dataclass
@@ -56,7 +56,11 @@ def _from_shards(shards: ShardSet, ids: Sequence[str], field: str, rows: int) ->
 
 class PairFeatures:
     def __init__(
-        self, data: Dataset, cache: FeatureCache | None, vocabulary_size: int | None, room: Room
+        self,
+        data: Dataset,
+        cache: FeatureCache | None,
+        vocabulary_size: int | None,
+        budget: DeviceBudget,
     ) -> None:
         """`cache` is None for ready features. Texts are bags of words if given a size."""
         listed = {split: data.rows(split) for split in data.splits}
@@ -85,7 +89,7 @@ class PairFeatures:
             image_row, text_row = (
                 {name: row for row, name in enumerate(names)} for names in (files, texts)
             )
-        self.images, self.texts = room.table(by_image), room.table(by_text)
+        self.images, self.texts = budget.table(by_image), budget.table(by_text)
         self.splits = {}
         for split, rows in kept.items():
             own = [[text_row[text] for text in row["captions"] or [row["image"]]] for row in rows]
@@ -104,11 +108,11 @@ class PairFeatures:
         )
 
     def of(
-        self, split: str, samples: np.ndarray, luck: np.ndarray | None = None
+        self, split: str, samples: np.ndarray, draws: np.ndarray | None = None
     ) -> tuple[Tensor, Tensor]:
         """Image features, and the mean of the captions' features.
 
-        With `luck`, uniform numbers shaped like the captions, about half of each sample's captions
+        With `draws`, uniform numbers shaped like the captions, about half of each sample's captions
         are used, so that the model also suits a single sentence.
         """
         captions = self.splits[split].captions[samples]
@@ -116,9 +120,9 @@ class PairFeatures:
         if captions.shape[1] == 1:
             return images, _take(self.texts, captions[:, 0])
         used = captions >= 0
-        if luck is not None:
-            luck = luck * used
-            used &= luck >= np.minimum(luck.max(1, keepdims=True), 0.5)
+        if draws is not None:
+            draws = draws * used
+            used &= draws >= np.minimum(draws.max(1, keepdims=True), 0.5)
         rows = _take(self.texts, captions[used]).float()
         return images, move(Segments.of(used.sum(1)), rows.device).mean(rows)
 

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from crossreel.core import storage
-from crossreel.core.data import dataset, pair_sources, shards
-from crossreel.core.data.frame_shards import Decoder, Sampling, write_frame_shards
-from crossreel.core.data.media import IMAGE_SUFFIXES, MediaFolder
-from crossreel.core.data.pair_sources import LabelledPair
-from crossreel.core.data.shards import ShardSet
-from crossreel.core.errors import require
-from crossreel.core.progress import say_some
-from crossreel.core.storage import Location
+from crossreel.core import shards
+from crossreel.core.data import dataset
+from crossreel.core.data.frame_shards import Decoder, write_frame_shards
+from crossreel.core.formats import pair_sources
+from crossreel.core.formats.pair_sources import LabelledPair
+from crossreel.core.media.listing import IMAGE_SUFFIXES, MediaFolder
+from crossreel.core.media.sampling import Sampling
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.progress import say_some
+from crossreel.core.runtime.storage import Location
+from crossreel.core.shards import ShardSet
 
 _ROWS_PER_SAMPLE, _SAMPLES_PER_SHARD = 256, 32
 _MOST_CARVED = 2000
@@ -91,10 +94,7 @@ def _finish(out: Location, pairs: list[LabelledPair], stored: ShardSet, **facts:
 
 
 def _prepare_features(files: list[Path], out: Location) -> None:
-    from crossreel.core.data.mat_features import (  # SciPy and h5py are slow to load
-        UNSPLIT,
-        read_mat,
-    )
+    from crossreel.core.formats.mat_features import UNSPLIT, read_mat
 
     parts = read_mat(files)
     pairs: list[LabelledPair] = []

@@ -6,17 +6,20 @@ from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
-from crossreel.core import storage
-from crossreel.core.data import dataset, shards
-from crossreel.core.data.annotations import Query, read_queries, window_fault
-from crossreel.core.data.bigfile import BigFile, is_bigfile
-from crossreel.core.data.captions import read_captions
-from crossreel.core.data.frame_shards import Decoder, Sampling, write_frame_shards
-from crossreel.core.data.media import MediaFolder
-from crossreel.core.data.shards import ShardSet
-from crossreel.core.errors import require
-from crossreel.core.progress import say_some
-from crossreel.core.storage import Location
+from crossreel.core import shards
+from crossreel.core.data import dataset
+from crossreel.core.data.frame_shards import Decoder, write_frame_shards
+from crossreel.core.formats.annotations import read_queries
+from crossreel.core.formats.bigfile import BigFile, is_bigfile
+from crossreel.core.formats.captions import read_captions
+from crossreel.core.media.listing import MediaFolder
+from crossreel.core.media.sampling import Sampling
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.progress import say_some
+from crossreel.core.runtime.storage import Location
+from crossreel.core.shards import ShardSet
+from crossreel.core.types import Query, window_fault
 
 Splits = dict[str, list[Query]]
 

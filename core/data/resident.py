@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crossreel.core.data.shards import ShardSet
+from crossreel.core.shards import ShardSet
 
 
 class ResidentShards:
@@ -30,14 +30,14 @@ Features: TypeAlias = ShardSet | ResidentShards
 
 
 @dataclass
-class Room:
+class DeviceBudget:
     """The device memory that is left for features. What does not fit is read in every step."""
 
     device: torch.device
     free_bytes: float
 
     @classmethod
-    def on(cls, device: torch.device, gigabytes: float | None) -> "Room":
+    def on(cls, device: torch.device, gigabytes: float | None) -> "DeviceBudget":
         if gigabytes is not None:
             return cls(device, gigabytes * 1e9)
         return cls(device, torch.cuda.mem_get_info(device)[0] / 4 if device.type == "cuda" else 0)

@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-from crossreel.core import storage
-from crossreel.core.data import images, shards
-from crossreel.core.data.encoder import Arrays, Encoder
-from crossreel.core.data.frame_shards import Sampling
-from crossreel.core.parallel import batched, map_ahead, usable_cores
+from crossreel.core import shards
+from crossreel.core.backbones.encoder import Arrays, Encoder
+from crossreel.core.media import images
+from crossreel.core.media.sampling import Sampling
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.parallel import batched, map_ahead, usable_cores
 
 
 @dataclass

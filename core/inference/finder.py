@@ -8,28 +8,27 @@ from pathlib import Path
 
 import torch
 
-from crossreel.core import hardware, settings, storage
-from crossreel.core.data.annotations import Query
-from crossreel.core.data.backbone_files import DEFAULT_BACKBONE
-from crossreel.core.data.encoder import Arrays, Encoder, FeatureConfig
+from crossreel.core.backbones.encoder import Arrays, Encoder, FeatureConfig
+from crossreel.core.backbones.files import DEFAULT_BACKBONE
 from crossreel.core.data.feature_cache import FeatureCache
-from crossreel.core.data.frame_shards import Sampling
-from crossreel.core.data.media import MediaFolder
-from crossreel.core.data.text_files import parse_text, reading
-from crossreel.core.data.video import read_frames
-from crossreel.core.errors import UserError, require
+from crossreel.core.formats.text_files import parse_text, reading
 from crossreel.core.inference import timeline
-from crossreel.core.inference.clips import write_clip
 from crossreel.core.inference.common_sentences import common_bank
 from crossreel.core.inference.file_features import FileEncoder, FileFeatures
 from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.inference.saved_model import SavedModel, load_learned
-from crossreel.core.metrics.evaluate import MISS, Prediction
+from crossreel.core.media.cut import write_clip
+from crossreel.core.media.listing import MediaFolder
+from crossreel.core.media.sampling import Sampling
+from crossreel.core.media.video import read_frames
 from crossreel.core.models.vmrnet.config import ModelConfig, Widths
 from crossreel.core.models.vmrnet.inputs import Pair
 from crossreel.core.models.vmrnet.model import VMRNet
-from crossreel.core.progress import Progress, say_some
-from crossreel.core.world import World
+from crossreel.core.runtime import hardware, settings, storage
+from crossreel.core.runtime.errors import UserError, require
+from crossreel.core.runtime.progress import Progress, say_some
+from crossreel.core.runtime.world import World
+from crossreel.core.types import MISS, Prediction, Query
 
 _TOWER = "vision.tower."
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from crossreel.core.metrics.evaluate import Prediction
 from crossreel.core.models.vmrnet import alignment
 from crossreel.core.models.vmrnet.config import ModelConfig
 from crossreel.core.models.vmrnet.decode import decode
 from crossreel.core.models.vmrnet.heads import HEADS
 from crossreel.core.models.vmrnet.inputs import Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
-from crossreel.core.transfer import move
+from crossreel.core.runtime.transfer import move
+from crossreel.core.types import Prediction
 
 _FRAMES_PER_BATCH = {"cpu": 2048, "cuda": 16384}
 _ZERO_SHOT = ModelConfig(vtemo_layers=0, head="boundaries")

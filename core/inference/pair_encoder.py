@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from crossreel.core import hardware, settings
-from crossreel.core.data import words
-from crossreel.core.data.frame_shards import Sampling
-from crossreel.core.errors import UserError, require
 from crossreel.core.inference.file_features import FileEncoder
 from crossreel.core.inference.saved_model import SavedModel, load_learned
+from crossreel.core.media.sampling import Sampling
+from crossreel.core.models import words
 from crossreel.core.models.icca.config import ModelConfig, Widths
 from crossreel.core.models.icca.model import Student
+from crossreel.core.runtime import hardware, settings
+from crossreel.core.runtime.errors import UserError, require
 
 
 class PairEncoder:
@@ -71,9 +71,9 @@ class PairEncoder:
         parts = np.split(rows.astype(np.float32), np.cumsum([len(group) for group in groups])[:-1])
         return self._embed("text", np.stack([part.mean(0) for part in parts]))
 
-    def label_chances(self, embeddings: np.ndarray) -> np.ndarray:
+    def label_probs(self, embeddings: np.ndarray) -> np.ndarray:
         """Each label's predicted probability; no columns if the model predicts none."""
-        return self.student.chances_in(torch.from_numpy(embeddings)).numpy()
+        return self.student.probs_in(torch.from_numpy(embeddings)).numpy()
 
     def _embed(self, modality: str, features: np.ndarray) -> np.ndarray:
         width = getattr(self.student.widths, modality)

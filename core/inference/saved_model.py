@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crossreel.core import storage, tensor_files
-from crossreel.core.data.encoder import Encoder, FeatureConfig
-from crossreel.core.errors import require
-from crossreel.core.storage import Location
+from crossreel.core.backbones.encoder import Encoder, FeatureConfig
+from crossreel.core.runtime import storage, tensor_files
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.storage import Location
 
 CONFIG = storage.Format("crossreel model", 1, "Give the folder of a run, or its model folder.")
 _WEIGHTS = "model.safetensors"

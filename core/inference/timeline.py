@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from crossreel.core.data import images
-from crossreel.core.data.encoder import Jpeg
-from crossreel.core.metrics.evaluate import Prediction
+from crossreel.core.backbones.encoder import Jpeg
+from crossreel.core.media import images
+from crossreel.core.types import Prediction
 
 THUMBNAILS = 12
 _THUMBNAIL, _ROW, _CURVE = (96, 64), 18, 30

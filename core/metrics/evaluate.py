@@ -3,29 +3,19 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crossreel.core import storage
-from crossreel.core.data import text_files
-from crossreel.core.data.annotations import Query, read_queries
-from crossreel.core.errors import require
+from crossreel.core.formats import text_files
+from crossreel.core.formats.annotations import read_queries
 from crossreel.core.metrics.highlights import highlight_metrics
 from crossreel.core.metrics.moments import moment_metrics
-from crossreel.core.progress import say_some
-from crossreel.core.storage import Location
-
-
-@dataclass
-class Prediction:
-    windows: list[list[float]]
-    """[start, end, score], best first."""
-    saliency: list[float]
-    """A score for each 2-second clip."""
-
-
-MISS = Prediction([], [])
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.progress import say_some
+from crossreel.core.runtime.storage import Location
+from crossreel.core.runtime.text import read_text
+from crossreel.core.types import MISS, Prediction, Query
 
 
 def submission(queries: Iterable[Query], predictions: Iterable[Prediction]) -> bytes:
@@ -66,7 +56,7 @@ def evaluate_files(predictions: Path, annotations: Path) -> dict[str, float]:
     )
     by_qid = {str(query.qid): query for query in queries}
     found: dict[str, Prediction] = {}
-    for place, line in text_files.json_values(predictions, text_files.read_text(predictions)):
+    for place, line in text_files.json_values(predictions, read_text(predictions)):
         with text_files.reading(place, "qid and pred_relevant_windows of [start, end, score]"):
             qid, prediction = str(line["qid"]), _parse(line)
             video = _stem(str(line.get("vid", "")))

@@ -6,8 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from crossreel.core.data.annotations import SALIENCY_CLIP_SECONDS, Query
 from crossreel.core.metrics.moments import percent
+from crossreel.core.types import SALIENCY_CLIP_SECONDS, Query
 
 LEVELS = {"Fair": 2, "Good": 3, "VeryGood": 4}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crossreel.core.parallel import map_ahead, usable_cores
+from crossreel.core.runtime.parallel import map_ahead, usable_cores
 
 RECALL_LEVELS = np.arange(1, 21) / 20
 _SCORES_PER_PRODUCT = 1 << 25
@@ -105,8 +105,8 @@ def first_hit_ranks(scores: np.ndarray, relevant: np.ndarray) -> np.ndarray:
     tie_break = np.random.default_rng(0).permutation(scores.shape[1])
     best = np.where(relevant, scores, -np.inf).max(1, keepdims=True)
     tied = scores == best
-    luckiest = np.where(tied & relevant, tie_break, scores.shape[1]).min(1, keepdims=True)
-    return 1 + ((scores > best) | (tied & (tie_break < luckiest))).sum(1)
+    first_tied = np.where(tied & relevant, tie_break, scores.shape[1]).min(1, keepdims=True)
+    return 1 + ((scores > best) | (tied & (tie_break < first_tied))).sum(1)
 
 
 def recall_metrics(ranks: np.ndarray) -> dict[str, float]:

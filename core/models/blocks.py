@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crossreel.core.hardware import has_onednn_products
 from crossreel.core.models.packing import Segments
+from crossreel.core.runtime.hardware import has_onednn_matmul
 from crossreel.kernels.dispatch import compute_dtype
 from crossreel.kernels.prompt_attention import prompt_attention
 
@@ -20,10 +20,10 @@ class Dropout(nn.Dropout):
         if values.is_cuda or not self.training or not self.p or torch.compiler.is_compiling():
             return super().forward(values)
         draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        chances = draws.view(torch.int16)[: values.numel()].view(values.shape)
+        probs = draws.view(torch.int16)[: values.numel()].view(values.shape)
         # Arithmetic on integers is vectorised, where comparing to make booleans is not.
         threshold = min(round(self.p * 2**16) - 2**15, 2**15 - 1)
-        kept = chances.clamp_(threshold - 1, threshold).sub_(threshold - 1)
+        kept = probs.clamp_(threshold - 1, threshold).sub_(threshold - 1)
         return values * kept.to(values.dtype).mul_(1 / (1 - self.p))
 
 
@@ -36,13 +36,13 @@ class Linear(nn.Linear):
             infers
             and len(rows) >= 64
             and rows.dtype == self.weight.dtype
-            and has_onednn_products(rows.dtype)
+            and has_onednn_matmul(rows.dtype)
         ):
             return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
         return super().forward(rows)
 
 
-def for_products(rows: Tensor) -> Tensor:
+def for_matmul(rows: Tensor) -> Tensor:
     """Autocast would cast rows, and their gradient, once for each layer that reads them."""
     return rows.to(compute_dtype(rows))
 
@@ -117,7 +117,7 @@ class Block(nn.Module):
         prompt: Prompt | None = None,
     ) -> Tensor:
         normed = self.attention_norm(frames)
-        placed = for_products(normed + positions)
+        placed = for_matmul(normed + positions)
         if memory is None and prompt is None:
             memory = placed, normed
         frames = frames + self.attention(placed, offsets, memory, prompt)

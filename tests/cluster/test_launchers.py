@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 import crossreel
-from crossreel.core import settings
 from crossreel.core.data.dataset import Dataset
+from crossreel.core.runtime import settings
 from crossreel.trainers.engine import script
 from tests.helpers import BIN, ROOT, assert_same_weights, flags, logged, one_thread
 

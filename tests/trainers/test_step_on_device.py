@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import crossreel
 from crossreel.core.data.dataset import Dataset
-from crossreel.core.data.resident import ResidentShards, Room
+from crossreel.core.data.resident import DeviceBudget, ResidentShards
 from crossreel.trainers.engine.deepspeed_engine import Engine
 from tests.helpers import ROOT, TINY, assert_same_weights, logged
 
@@ -79,10 +79,10 @@ def test_features_kept_on_the_device_train_the_same(trained, kind):
 def test_only_features_that_fit_are_kept(sources):
     shards = Dataset(sources / "vmrnet", "moments").shards
     size = sum(entry.size for entry in shards.entries.values())
-    room = Room.on(torch.device("cpu"), 1.5 * size / 1e9)
-    assert isinstance(room.shards(shards), ResidentShards)
-    assert room.shards(shards) is shards
-    assert Room.on(torch.device("cpu"), None).shards(shards) is shards
+    budget = DeviceBudget.on(torch.device("cpu"), 1.5 * size / 1e9)
+    assert isinstance(budget.shards(shards), ResidentShards)
+    assert budget.shards(shards) is shards
+    assert DeviceBudget.on(torch.device("cpu"), None).shards(shards) is shards
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import crossreel
 from crossreel import UserError
-from crossreel.core.errors import Stopped
 from crossreel.core.inference.saved_model import SavedModel
+from crossreel.core.runtime.errors import Stopped
 from crossreel.trainers.engine.config import OptimizerConfig
 from crossreel.trainers.engine.deepspeed_engine import Engine
 from crossreel.trainers.engine.schedule import learning_rate
@@ -148,7 +148,9 @@ def test_a_non_finite_loss_never_reaches_a_checkpoint(tiny, tmp_path):
         crossreel.train("vmrnet", **options)
     saved = last_checkpoint(tmp_path)
     assert saved.position.step == 1
-    assert all(tensor.isfinite().all() for tensor in (saved.weights | saved.moments).values())
+    assert all(
+        tensor.isfinite().all() for tensor in (saved.weights | saved.optimizer_state).values()
+    )
 
 
 def test_another_run_never_overwrites_or_continues_this_one(tiny, trained, sources, tmp_path):

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 
 from torch import Tensor
 
-from crossreel.core import storage, tensor_files
-from crossreel.core.progress import say
-from crossreel.core.storage import Location
+from crossreel.core.runtime import storage, tensor_files
+from crossreel.core.runtime.progress import say
+from crossreel.core.runtime.storage import Location
 
 _KIND = "checkpoint"
 
@@ -33,7 +33,7 @@ class Position:
 class Checkpoint:
     position: Position = field(default_factory=Position)
     weights: dict[str, Tensor] = field(default_factory=dict)
-    moments: dict[str, Tensor] = field(default_factory=dict)
+    optimizer_state: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Checkpoints:
@@ -49,7 +49,7 @@ class Checkpoints:
         tensors = {f"weights/{key}": value for key, value in checkpoint.weights.items()}
         position = {"position": asdict(checkpoint.position)}
         storage.remove_unfinished(self.folder)
-        tensor_files.save(self.folder / name, _KIND, tensors | checkpoint.moments, position)
+        tensor_files.save(self.folder / name, _KIND, tensors | checkpoint.optimizer_state, position)
         # Any with a later step were passed over as damaged, and do not count among those kept.
         for old in [other for other in self._names() if other <= name][: -self.keep]:
             storage.remove(self.folder / old)

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from crossreel.cluster.launch import ClusterConfig
-from crossreel.core.data.backbone_files import DEFAULT_BACKBONE
-from crossreel.core.data.encoder import FeatureConfig
-from crossreel.core.errors import require
-from crossreel.core.hardware import Precision
+from crossreel.cluster.workers import ClusterConfig
+from crossreel.core.backbones.encoder import FeatureConfig
+from crossreel.core.backbones.files import DEFAULT_BACKBONE
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.hardware import Precision
 
 
 @dataclass

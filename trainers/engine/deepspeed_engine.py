@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crossreel.core import hardware
 from crossreel.core.inference.saved_model import learned_names
-from crossreel.core.world import World
+from crossreel.core.runtime import hardware
+from crossreel.core.runtime.world import World
 from crossreel.trainers.engine.config import RunConfig
 
 Losses = Callable[[Any, Any], dict[str, Tensor]]
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
 
 def _import_deepspeed(device: torch.device) -> Any:
@@ -116,16 +116,18 @@ class Engine:
             for name, parameter in self.trained.items()
         }
 
-    def moments(self) -> dict[str, Tensor]:
+    def optimizer_state(self) -> dict[str, Tensor]:
         """Adam's whole state. All workers must call this together."""
         whole = self._deepspeed.utils.safe_get_full_optimizer_state
         return {
             f"{key}/{name}": whole(parameter, key) if self.zero else self.adam.state[parameter][key]
             for name, parameter in self.trained.items()
-            for key in _MOMENTS
+            for key in _ADAM_STATE
         }
 
-    def restore(self, moments: Mapping[str, Tensor], steps: int, batches: Sequence[Any]) -> None:
+    def restore(
+        self, optimizer_state: Mapping[str, Tensor], steps: int, batches: Sequence[Any]
+    ) -> None:
         """Load Adam's state. It exists only after a step, so take one at rate zero."""
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         self.step(batches, rate=0.0)
@@ -134,10 +136,12 @@ class Engine:
             if "step" in state:
                 state["step"].fill_(steps)
         for name, parameter in self.trained.items():
-            for key in _MOMENTS:
-                self._set_moment(parameter, key, moments[f"{key}/{name}"].to(self.world.device))
+            for key in _ADAM_STATE:
+                self._set_state(
+                    parameter, key, optimizer_state[f"{key}/{name}"].to(self.world.device)
+                )
 
-    def _set_moment(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
+    def _set_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
         if self.zero == 0:
             self.adam.state[parameter][key].copy_(value)
         elif self.zero < 3:

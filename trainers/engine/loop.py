@@ -12,16 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from crossreel.cluster.launch import StopRequest
-from crossreel.core import hardware
-from crossreel.core.data.batch_plan import BatchPlan, Share
-from crossreel.core.errors import Stopped, UserError, require
+from crossreel.cluster.workers import StopRequest
+from crossreel.core.data.batch_plan import BatchPlan
 from crossreel.core.inference import saved_model
 from crossreel.core.inference.saved_model import SavedModel, load_learned
-from crossreel.core.parallel import map_ahead
-from crossreel.core.progress import Progress, say
-from crossreel.core.storage import Location
-from crossreel.core.transfer import in_background
+from crossreel.core.runtime import hardware
+from crossreel.core.runtime.errors import Stopped, UserError, require
+from crossreel.core.runtime.parallel import map_ahead
+from crossreel.core.runtime.progress import Progress, say
+from crossreel.core.runtime.storage import Location
+from crossreel.core.runtime.transfer import in_background
+from crossreel.core.types import Share
 from crossreel.trainers.engine.checkpoints import Checkpoint, Checkpoints, Position
 from crossreel.trainers.engine.deepspeed_engine import Engine
 from crossreel.trainers.engine.meter import Meter
@@ -79,7 +80,7 @@ class Loop:
                     loaded = next(loader)
                 samples, batches = self._agree(engine, loaded, step > steps.start, meter)
                 if step == steps.start and step > 0:
-                    engine.restore(start.moments, step, batches)
+                    engine.restore(start.optimizer_state, step, batches)
                 self._seed(position.step, self.world.rank)
                 rate = learning_rate(self.config.optimizer, step, steps.stop, position.scores)
                 flops = self.task.flops(self.plain_model, samples, phase.name)
@@ -194,14 +195,10 @@ class Loop:
         if score >= self.best_score:
             self.best_score = score
             facts = {"step": self.position.step, "epoch": epoch, "score": score, "val": metrics}
-
-            def save() -> None:
-                backbone = self.task.encoder.describe() if self.task.uses_backbone else None
-                config = {"kind": self.task.name, "backbone": backbone, **self.task.describe()}
-                config["sampling"] = self.task.data.manifest["sampling"]
-                saved_model.save(self.run / "model", config, weights, facts)
-
-            self.world.on_leader(save)
+            folder = self.run / "model"
+            self.world.on_leader(
+                lambda: saved_model.save(folder, self.task.saved_config(), weights, facts)
+            )
         return metrics
 
     def _save(self, engine: Engine) -> Checkpoint:
@@ -209,7 +206,7 @@ class Loop:
             weights = {
                 name: weight.cpu() for name, weight in self._finite(engine.weights()).items()
             }
-            checkpoint = Checkpoint(self.position, weights, self._finite(engine.moments()))
+            checkpoint = Checkpoint(self.position, weights, self._finite(engine.optimizer_state()))
 
             def write() -> None:
                 self.log.sync()

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crossreel.core.errors import require
-from crossreel.core.world import World
+from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.world import World
 from crossreel.trainers.engine.checkpoints import Position
 
 

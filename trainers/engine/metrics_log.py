@@ -9,8 +9,8 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from crossreel.core import storage
-from crossreel.core.storage import Location
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.storage import Location
 
 _LINES, _EVENTS = "metrics.jsonl", "tensorboard"
 

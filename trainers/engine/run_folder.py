@@ -10,9 +10,9 @@ from typing import Any
 
 import filelock
 
-from crossreel.core import settings, storage
-from crossreel.core.errors import UserError, require
-from crossreel.core.storage import Location
+from crossreel.core.runtime import settings, storage
+from crossreel.core.runtime.errors import UserError, require
+from crossreel.core.runtime.storage import Location
 from crossreel.trainers.engine.config import RunConfig
 
 CONFIG, RESULTS = "config.yaml", "results.json"

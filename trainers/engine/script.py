@@ -1,7 +1,6 @@
 """From a trainer's settings to its results: what the driver does, and what each worker does."""
 
 import dataclasses
-import importlib
 import sys
 import tempfile
 import time
@@ -15,26 +14,18 @@ from typing import Any
 import torch
 
 from crossreel.cluster import environment
-from crossreel.cluster.launch import StopRequest, launch
-from crossreel.core import settings, storage
-from crossreel.core.data.backbone_files import DEFAULT_BACKBONE
-from crossreel.core.errors import exit_on_user_error, require, suggestion
-from crossreel.core.progress import say
-from crossreel.core.storage import Location
-from crossreel.core.world import World
-from crossreel.trainers import TASKS
+from crossreel.cluster.launch import launch
+from crossreel.cluster.workers import StopRequest
+from crossreel.core.backbones.files import DEFAULT_BACKBONE
+from crossreel.core.runtime import settings, storage
+from crossreel.core.runtime.errors import exit_on_user_error, require
+from crossreel.core.runtime.progress import say
+from crossreel.core.runtime.storage import Location
+from crossreel.core.runtime.world import World
 from crossreel.trainers.engine import report, run_folder
 from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.loop import Loop
-from crossreel.trainers.engine.task import Task
-
-
-def task_type(name: str) -> type[Task]:
-    require(
-        name in TASKS,
-        f"No model '{name}'.{suggestion(name, TASKS)} Choose from {', '.join(TASKS)}.",
-    )
-    return getattr(importlib.import_module(f"crossreel.trainers.{name}"), TASKS[name])
+from crossreel.trainers.engine.task import Task, task_type
 
 
 def main(name: str, arguments: Sequence[str] | None = None) -> None:
@@ -73,9 +64,11 @@ def train(
     build = partial(settings.build, task.config_type, prog=f"crossreel train {name}")
     config = build(layers)
     require(config.run or not resume, "--resume needs the --run to go on with.")
-    run = environment.lasting(config.run or f"runs/{name}-{_run_name()}")
+    run = environment.output_location(config.run or f"runs/{name}-{_run_name()}")
     if resume:
-        config = build([(run / run_folder.CONFIG, run_folder.saved_settings(run)), *layers])
+        earlier = dataclasses.asdict(settings.from_dict(task.config_type, {}))
+        saved = settings.flatten(earlier) | run_folder.saved_settings(run)
+        config = build([(run / run_folder.CONFIG, saved), *layers])
     elif config.data is None:
         config = build([("The demo", task.demo_settings), *layers])
     require(
@@ -89,12 +82,12 @@ def train(
         task(config, World()).inputs()
 
     if environment.under_torchrun():  # there is no driver, so the first worker does its part
-        work = partial(work_without_driver, name, config, resume)
+        work = partial(work_without_driver, task, config, resume)
         results = launch(work, config.workers, config.cluster)
     else:
         with run_folder.locked(run):
             token = _set_up(task, config, resume)
-            results = launch(partial(_work, name, config, token), config.workers, config.cluster)
+            results = launch(partial(_work, task, config, token), config.workers, config.cluster)
     return {**results, "run": str(run)}
 
 
@@ -140,19 +133,19 @@ def _set_up(task: type[Task], config: RunConfig, resume: bool) -> str:
 
 
 def work_without_driver(
-    name: str, config: RunConfig, resume: bool, world: World, stop: StopRequest
+    task: type[Task], config: RunConfig, resume: bool, world: World, stop: StopRequest
 ) -> dict[str, Any]:
     with ExitStack() as held:
 
         def set_up() -> str:
             held.enter_context(run_folder.locked(storage.locate(config.run or "")))
-            return _set_up(task_type(name), config, resume)
+            return _set_up(task, config, resume)
 
-        return _work(name, config, world.on_leader(set_up), world, stop)
+        return _work(task, config, world.on_leader(set_up), world, stop)
 
 
 def _work(
-    name: str, config: RunConfig, token: str, world: World, stop: StopRequest
+    kind: type[Task], config: RunConfig, token: str, world: World, stop: StopRequest
 ) -> dict[str, Any]:
     started = time.perf_counter()
     run, data = storage.locate(config.run or ""), storage.locate(config.data or "")
@@ -161,7 +154,7 @@ def _work(
     def open_task() -> None:
         run_folder.check_visible(run, token)
         require(storage.names_in(data), run_folder.unshared(data, "--data"))
-        tasks.append(task_type(name)(config, world))
+        tasks.append(kind(config, world))
         tasks[0].inputs()  # finds the backbone, which may fail on one node only
 
     world.together(open_task)
@@ -178,7 +171,7 @@ def _work(
         findings = task.finish(model, run)
 
     def conclude() -> None:
-        summary = run.name, name, results, task.headline, loop.log.rows, loop.position.seconds
+        summary = run.name, task.name, results, task.headline, loop.log.rows, loop.position.seconds
         storage.write_bytes(
             run / "report.html", report.render(*summary, settings.to_yaml(config), findings)
         )

@@ -1,5 +1,6 @@
 """What the loop needs to know about a model and its data."""
 
+import importlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,19 +10,33 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from crossreel.core import storage
-from crossreel.core.data.batch_plan import Share
+from crossreel.core.backbones.encoder import Encoder
 from crossreel.core.data.dataset import Dataset
-from crossreel.core.data.encoder import Encoder
 from crossreel.core.data.feature_cache import FeatureCache
-from crossreel.core.data.local_cache import LocalCache
-from crossreel.core.data.resident import Room
-from crossreel.core.storage import Location
-from crossreel.core.world import World
+from crossreel.core.data.resident import DeviceBudget
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import require, suggestion
+from crossreel.core.runtime.storage import Location
+from crossreel.core.runtime.world import World
+from crossreel.core.shards.local_cache import LocalCache
+from crossreel.core.types import Share
+from crossreel.trainers import TASKS
 from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.report import Findings
 
 Config = TypeVar("Config", bound=RunConfig)
+_REGISTERED: dict[str, type["Task"]] = {}
+
+
+def task_type(name: str) -> type["Task"]:
+    if name in TASKS:
+        importlib.import_module(f"crossreel.trainers.{name}")
+    known = list(dict.fromkeys([*TASKS, *_REGISTERED]))
+    require(
+        name in _REGISTERED,
+        f"No model '{name}'.{suggestion(name, known)} Choose from {', '.join(known)}.",
+    )
+    return _REGISTERED[name]
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,11 @@ class Task(ABC, Generic[Config]):
     costs: np.ndarray
     """The work of each training sample. Set by `prepare`."""
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" in vars(cls):
+            _REGISTERED[cls.name] = cls
+
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.world = config, world
         self.local_cache = LocalCache(config.cluster.local_cache_gigabytes)
@@ -64,8 +84,8 @@ class Task(ABC, Generic[Config]):
         return Encoder(self.config.backbone, self.config.features, self.world.device)
 
     @cached_property
-    def room(self) -> Room:
-        return Room.on(self.world.device, self.config.engine.resident_gigabytes)
+    def device_budget(self) -> DeviceBudget:
+        return DeviceBudget.on(self.world.device, self.config.engine.resident_gigabytes)
 
     @property
     def uses_backbone(self) -> bool:
@@ -122,6 +142,11 @@ class Task(ABC, Generic[Config]):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """What a saved model needs besides its weights and its backbone."""
+
+    def saved_config(self) -> dict[str, Any]:
+        backbone = self.encoder.describe() if self.uses_backbone else None
+        sampling = self.data.manifest["sampling"]
+        return {"kind": self.name, "backbone": backbone, "sampling": sampling, **self.describe()}
 
     def summary(self, metrics: dict[str, float]) -> str:
         return "  ".join(

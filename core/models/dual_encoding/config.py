@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from crossreel.core.errors import require
+from crossreel.core.runtime.errors import require
 
 
 @dataclass

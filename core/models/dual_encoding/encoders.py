@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from crossreel.core.models.packing import Rows, Segments, bucket, pack, with_filler
-from crossreel.core.world import World
+from crossreel.core.runtime.world import World
 from crossreel.kernels.gru import bidirectional_gru
 
 

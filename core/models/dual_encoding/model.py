@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crossreel.core.data import words
+from crossreel.core.models import words
 from crossreel.core.models.blocks import Dropout
 from crossreel.core.models.dual_encoding import alignment
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.encoders import GlobalBatchNorm, Sequences, TemporalLevels
 from crossreel.core.models.held_out import TRUST_SPEED
 from crossreel.core.models.packing import Rows
-from crossreel.core.world import World
+from crossreel.core.runtime.world import World
 from crossreel.kernels.jaccard import jaccard
 
 MAX_WORDS = 64
@@ -97,7 +97,7 @@ class DualEncoder(nn.Module):
         world: World | None = None,
         own_captions: Tensor | None = None,
     ) -> Encoded:
-        """`concepts` holds logits; see `with_chances`."""
+        """`concepts` holds logits; see `with_probs`."""
         frames, scale = F.normalize(videos.values.float()), self.lexicon.frame_width**0.5
         pooled = F.normalize(videos.mean(frames))
         levels = [scale * pooled, self.video_levels(scale * frames, videos)]
@@ -157,7 +157,7 @@ class DualEncoder(nn.Module):
         )
 
 
-def with_chances(encoded: Encoded) -> Encoded:
+def with_probs(encoded: Encoded) -> Encoded:
     return encoded._replace(concepts=encoded.concepts.sigmoid())
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from crossreel.core.errors import require
+from crossreel.core.runtime.errors import require
 
 
 @dataclass

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossreel.core.models.icca.config import LossConfig
 from crossreel.core.models.icca.model import ICCA, MODALITIES, Batch
-from crossreel.core.world import World
+from crossreel.core.runtime.world import World
 from crossreel.kernels.gcn import Gram
 
 Sides = tuple[Tensor, ...]
@@ -84,11 +84,11 @@ def teacher_losses(
     logits = torch.cat(
         [classify(after), classify(sets).index_select(0, batch.set_of)[None]]
     ).float()
-    labels, chances = batch.label_sets[batch.set_of].expand_as(logits), logits.sigmoid()
+    labels, probs = batch.label_sets[batch.set_of].expand_as(logits), logits.sigmoid()
     by_sample = {
         "sea": _one_minus_cosine(after, before).sum(0),
         "cla": F.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum((0, 2)),
-        "cal": (chances[:2] - chances[2]).abs().sum((0, 2)),
+        "cal": (probs[:2] - probs[2]).abs().sum((0, 2)),
         "mat": matching(common, unit, sets, batch),
     }
     terms = {name: (loss * batch.weight).sum() for name, loss in by_sample.items()}

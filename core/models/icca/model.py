@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crossreel.core.data.batch_plan import Share
-from crossreel.core.models.blocks import Dropout, for_products
+from crossreel.core.models.blocks import Dropout, for_matmul
 from crossreel.core.models.icca.config import ModelConfig, Widths
 from crossreel.core.models.packing import bucket
-from crossreel.core.world import World
+from crossreel.core.runtime.world import World
+from crossreel.core.types import Share
 from crossreel.kernels.gcn import Graph
 
 MODALITIES = ("image", "text")
@@ -167,7 +167,7 @@ class Student(nn.Module):
     def fit(self, modality: str, features: Tensor) -> None:
         cast(Standardise, self.standardise[modality]).fit(features)
 
-    def chances(self, logits: Tensor) -> Tensor:
+    def probs(self, logits: Tensor) -> Tensor:
         return logits.softmax(1) if self.widths.one_label_each else logits.sigmoid()
 
     def _powers(self) -> tuple[dict[int, float], float]:
@@ -176,7 +176,7 @@ class Student(nn.Module):
             return {1: 1.0}, 1.0
         return _ANY_SHARED_LABEL, self.widths.labels * sum(_ANY_SHARED_LABEL.values())
 
-    def chances_in(self, embeddings: Tensor) -> Tensor:
+    def probs_in(self, embeddings: Tensor) -> Tensor:
         """The label probabilities that `embed` put in, or no columns if it put none."""
         by_labels = F.normalize(embeddings[:, self.config.width :]) * self._powers()[1] ** 0.5
         return by_labels[:, : self.widths.labels]
@@ -188,8 +188,8 @@ class Student(nn.Module):
         share, (powers, most) = self.config.label_share, self._powers()
         if not share:
             return F.normalize(common)
-        chances = self.chances(logits)
-        series = torch.cat([weight**0.5 * chances**power for power, weight in powers.items()], 1)
+        probs = self.probs(logits)
+        series = torch.cat([weight**0.5 * probs**power for power, weight in powers.items()], 1)
         # Normalising would hide how sure a prediction is. Instead, each modality makes up its
         # length in a column that the other leaves at zero.
         slack = series.new_zeros(len(series), 2)
@@ -209,7 +209,7 @@ class ICCA(nn.Module):
     def features(self, batch: Batch) -> tuple[Tensor, Tensor]:
         standardise = self.student.standardise
         images, texts = standardise["image"](batch.images), standardise["text"](batch.texts)
-        return for_products(images), for_products(texts)
+        return for_matmul(images), for_matmul(texts)
 
     def flops(self, samples: int, phase: str) -> float:
         """Forward and backward. Label-set nodes, whose number varies, are left out."""

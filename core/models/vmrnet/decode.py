@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from crossreel.core.data.annotations import SALIENCY_CLIP_SECONDS
-from crossreel.core.metrics.evaluate import Prediction
 from crossreel.core.metrics.moments import iou
 from crossreel.core.models.packing import Segments
 from crossreel.core.models.vmrnet.config import ModelConfig
 from crossreel.core.models.vmrnet.heads import HEADS, SALIENCY, SCORE
+from crossreel.core.types import SALIENCY_CLIP_SECONDS, Prediction
 
 _SHORTEST_CLIPS = 0.1
 
@@ -41,10 +40,10 @@ def decode(
     offsets = videos.offsets[: len(durations) + 1].cpu().numpy()
     lengths, rows = np.diff(offsets), offsets[-1]
     is_frame = np.arange(lengths.max()) < lengths[:, None]
-    chances = outputs[:rows].double().sigmoid().cpu().numpy()
+    probs = outputs[:rows].double().sigmoid().cpu().numpy()
     windows, scores = np.zeros((*is_frame.shape, 2)), np.full(is_frame.shape, -1.0)
     windows[is_frame] = HEADS[config.head].windows(outputs, videos)[:rows].cpu().numpy() / fps
-    scores[is_frame] = chances[:, SCORE]
+    scores[is_frame] = probs[:, SCORE]
     ends, shortest = np.array(durations)[:, None], _SHORTEST_CLIPS / fps
     windows[..., 0] = windows[..., 0].clip(0, np.maximum(ends - shortest, 0))
     windows[..., 1] = windows[..., 1].clip(windows[..., 0] + shortest, ends)
@@ -53,7 +52,7 @@ def decode(
 
     predictions = []
     for sample, duration in enumerate(durations):
-        saliency = chances[offsets[sample] : offsets[sample + 1], SALIENCY]
+        saliency = probs[offsets[sample] : offsets[sample + 1], SALIENCY]
         found = ranked[sample][ranked[sample, :, 2] >= 0].round(6)
         predictions.append(Prediction(found.tolist(), _by_rated_clip(saliency, duration, fps)))
     return predictions

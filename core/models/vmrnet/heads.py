@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossreel.core.data.annotations import Window
-from crossreel.core.data.clips import frame_range
 from crossreel.core.models.packing import Segments
+from crossreel.core.types import Window, frame_range
 
 Targets = dict[str, Tensor]
 SALIENCY, SCORE = 0, 1
@@ -65,10 +64,10 @@ class CentreHead(Head):
 
     def losses(self, outputs: Tensor, targets: Targets, videos: Segments) -> dict[str, Tensor]:
         logit, weight = outputs[:, SCORE], targets["weight"]
-        chance = logit.sigmoid()
+        prob = logit.sigmoid()
         return {
-            "score": weight * (1 - chance) ** 2 * F.softplus(-logit)
-            + targets["background"] * chance**2 * F.softplus(logit),
+            "score": weight * (1 - prob) ** 2 * F.softplus(-logit)
+            + targets["background"] * prob**2 * F.softplus(logit),
             "extent": weight * (outputs[:, self.WIDTH] - targets["width"]).abs(),
             "offset": weight * (outputs[:, self.OFFSET] - targets["offset"]).abs(),
         }
@@ -133,13 +132,13 @@ class BoundaryHead(Head):
         first, last = rows - targets["back"], rows + targets["ahead"]
         potentials = self._potentials(outputs, videos)
         chosen = potentials.gather(1, torch.stack([first, rows - targets["ahead"].flip(0)]))
-        surprise = (potentials.logcumsumexp(1) - chosen).float()
+        nll = (potentials.logcumsumexp(1) - chosen).float()
 
         quality = (weight > 0) * _iou(self.windows(outputs.detach(), videos), truth)
         miss = F.binary_cross_entropy_with_logits(outputs[:, SCORE], quality, reduction="none")
         return {
             "score": targets["balance"] * miss,
-            "extent": weight * (surprise[0] + surprise[1].flip(0)),
+            "extent": weight * (nll[0] + nll[1].flip(0)),
             "offset": weight * (self._window(outputs, videos, first, last) - truth).abs().sum(1),
         }
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crossreel.core.models.packing import Segments, bucket, offsets_of, pack, with_filler
 from crossreel.core.models.vmrnet.config import ModelConfig
-from crossreel.core.transfer import move
+from crossreel.core.runtime.transfer import move
 
 NO_VIDEO = -1
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossreel.core.data.annotations import SALIENCY_CLIP_SECONDS, Query
 from crossreel.core.models.packing import pack
 from crossreel.core.models.vmrnet.config import LossConfig
 from crossreel.core.models.vmrnet.heads import SALIENCY, Head, Targets
 from crossreel.core.models.vmrnet.inputs import Inputs
 from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.types import SALIENCY_CLIP_SECONDS, Query
 
 _TOP_RATING = 4
 

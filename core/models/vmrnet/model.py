@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from crossreel.core.models import blocks
-from crossreel.core.models.backbone import VisionTower
 from crossreel.core.models.blocks import Block, Dropout, Prompt
 from crossreel.core.models.held_out import TRUST_SPEED, is_held_out
 from crossreel.core.models.vmrnet import alignment
@@ -76,7 +75,7 @@ class VMRNet(nn.Module):
     """How many frames the image tower takes at a time; None for all."""
 
     def __init__(
-        self, config: ModelConfig, widths: Widths, vision: VisionTower | None = None
+        self, config: ModelConfig, widths: Widths, vision: nn.Module | None = None
     ) -> None:
         super().__init__()
         self.config, self.widths, self.vision = config, widths, vision
@@ -162,7 +161,7 @@ class VMRNet(nn.Module):
         if self.config.motion:
             frames = self.convolutions(frames, videos)
         memory = self.memory_norm(fused)
-        placed_memory, memory = map(blocks.for_products, (memory + positions, memory))
+        placed_memory, memory = map(blocks.for_matmul, (memory + positions, memory))
         for block in self.decoder:
             frames = block(frames, positions, offsets, memory=(placed_memory, memory))
         with torch.autocast(frames.device.type, enabled=False):  # bf16 cannot hold a long width

@@ -13,10 +13,10 @@ import crossreel
 from crossreel import UserError
 from crossreel.core.data import frame_shards
 from crossreel.core.data.dataset import Dataset
-from crossreel.core.data.media import MediaFolder
 from crossreel.core.data.pair_features import PairFeatures
-from crossreel.core.data.resident import Room
-from tests.core.data.numbered_videos import add_silence
+from crossreel.core.data.resident import DeviceBudget
+from crossreel.core.media.listing import MediaFolder
+from tests.core.media.numbered_videos import add_silence
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def mat_arrays():
 
 def stored_pairs(source, out):
     crossreel.prepare_pairs(source=source, out=out)
-    features = PairFeatures(Dataset(out, "pairs"), None, None, Room(torch.device("cpu"), 0))
+    features = PairFeatures(Dataset(out, "pairs"), None, None, DeviceBudget(torch.device("cpu"), 0))
     return {
         name: (
             [row["labels"] for row in split.rows],

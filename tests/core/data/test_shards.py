@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from crossreel import UserError
-from crossreel.core import storage
 from crossreel.core.data.batch_plan import BatchPlan
-from crossreel.core.data.local_cache import LocalCache
-from crossreel.core.data.shards import Sample, ShardSet, array_sample, write_shard
+from crossreel.core.runtime import storage
+from crossreel.core.shards import Sample, ShardSet, array_sample, write_shard
+from crossreel.core.shards.local_cache import LocalCache
 
 fields = st.dictionaries(
     st.from_regex(r"[a-z0-9][a-z0-9.]{0,12}", fullmatch=True), st.binary(max_size=1100)

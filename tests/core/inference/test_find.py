@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 
 import crossreel
-from crossreel.core.data.frame_shards import Sampling
-from crossreel.core.data.video import read_frames
-from crossreel.core.inference.clips import write_clip
+from crossreel.core.media.cut import write_clip
+from crossreel.core.media.sampling import Sampling
+from crossreel.core.media.video import read_frames
 from crossreel.core.metrics.retrieval import label_precision
-from tests.core.data.numbered_videos import number_in, write
+from tests.core.media.numbered_videos import number_in, write
 
 
 def lines_of(path):

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import crossreel
 from benchmarks.baselines import metrics as plain
-from crossreel.core.data.annotations import Query
 from crossreel.core.metrics import retrieval
-from crossreel.core.metrics.evaluate import Prediction, score
+from crossreel.core.metrics.evaluate import score
+from crossreel.core.types import Prediction, Query
 
 windows = st.tuples(st.integers(0, 20), st.integers(1, 40)).map(lambda w: (w[0], w[0] + w[1]))
 cases = st.tuples(

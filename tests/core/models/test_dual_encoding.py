@@ -8,13 +8,13 @@ import crossreel
 from benchmarks.baselines import dual_encoding as padded
 from benchmarks.shapes import msrvtt_lengths
 from crossreel.core.data.clips import CaptionedClips
-from crossreel.core.data.concepts import count_concepts
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.models.dual_encoding import losses
+from crossreel.core.models.dual_encoding.concepts import count_concepts
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.encoders import Sequences, TemporalLevels
-from crossreel.core.models.dual_encoding.model import DualEncoder, Encoded, Packer, with_chances
-from crossreel.core.world import World
+from crossreel.core.models.dual_encoding.model import DualEncoder, Encoded, Packer, with_probs
+from crossreel.core.runtime.world import World
 
 TEXTS = ["a dog", "", "a cat runs after a dog and an unheard word", "cat"]
 
@@ -30,8 +30,8 @@ def encode(alignment, rows):
     texts = model.encode_texts(packer.texts([TEXTS[row] for row in rows]), embeddings[rows])
     return (
         model,
-        with_chances(texts),
-        with_chances(model.encode_videos(packer.videos([videos[row] for row in rows]))),
+        with_probs(texts),
+        with_probs(model.encode_videos(packer.videos([videos[row] for row in rows]))),
     )
 
 
@@ -66,7 +66,7 @@ def test_an_epoch_of_varied_lengths_compiles_whole_and_few_times():
     config = ModelConfig(gru=4, filters=3, word_width=4, latent=5)
     lexicon = Lexicon(6, ["dog"], ["dog"], bank=4)
     model, packer = DualEncoder(config, lexicon), Packer(config, lexicon, few_shapes=True)
-    rng, graphs, shapes, judges = np.random.default_rng(0), [], set(), torch.arange(128) % 12 == 1
+    rng, graphs, shapes, held_out = np.random.default_rng(0), [], set(), torch.arange(128) % 12 == 1
     torch._dynamo.reset()
     step = torch.compile(
         losses.losses, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
@@ -80,8 +80,8 @@ def test_an_epoch_of_varied_lengths_compiles_whole_and_few_times():
             torch.rand(128, 1),
             torch.full((128, 1), 1 / 128),
             torch.zeros(128, 4, dtype=torch.bool),
-            ~judges,
-            judges,
+            ~held_out,
+            held_out,
             ~torch.eye(128, dtype=torch.bool),
         )
         shapes.add(tuple((len(side.values), side.steps) for side in batch[:2]))

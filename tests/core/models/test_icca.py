@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.baselines import icca as dense
-from crossreel.core.data.batch_plan import Share
 from crossreel.core.models.icca import losses
 from crossreel.core.models.icca.config import LossConfig, ModelConfig, Widths
 from crossreel.core.models.icca.model import ICCA, collate
-from crossreel.core.world import World
+from crossreel.core.runtime.world import World
+from crossreel.core.types import Share
 
 
 def make_case(samples=30, **changes):
@@ -58,7 +58,7 @@ def test_cosine_of_embeddings_mixes_the_common_space_and_shared_labels():
     embedded = student.embed("image", batch.images)
     cosines = embedded @ student.embed("text", batch.texts).T
     torch.testing.assert_close(cosines, expected / (0.25 + 0.75 * 5 * 4.5))
-    torch.testing.assert_close(student.chances_in(embedded), image_logits.sigmoid())
+    torch.testing.assert_close(student.probs_in(embedded), image_logits.sigmoid())
 
 
 @pytest.mark.parametrize("phase", ["teacher", "student"])

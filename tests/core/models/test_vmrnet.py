@@ -4,9 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crossreel.core.data.annotations import Query
-from crossreel.core.data.video import clip_count
 from crossreel.core.inference.moment_predictor import MomentPredictor
+from crossreel.core.media.video import clip_count
 from crossreel.core.models.blocks import Dropout
 from crossreel.core.models.packing import Segments
 from crossreel.core.models.vmrnet import losses
@@ -15,6 +14,7 @@ from crossreel.core.models.vmrnet.decode import decode, soft_nms
 from crossreel.core.models.vmrnet.heads import HEADS, SCORE, BoundaryHead, CentreHead
 from crossreel.core.models.vmrnet.inputs import Pair, collate
 from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.types import Query
 
 PAPER = {"head": "centre", "alignment": False, "motion": False, "gating": False}
 VARIANTS = [

@@ -1,0 +1,1 @@
+"""Pretrained encoders of frames and sentences."""

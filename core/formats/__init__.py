@@ -1,0 +1,1 @@
+"""Users' files: annotations, captions, subtitles, manifests and features."""

@@ -1,0 +1,1 @@
+"""Decoding and cutting videos and pictures, and listing a folder of them."""

@@ -1,0 +1,1 @@
+"""Errors, messages, settings, storage, workers and hardware."""

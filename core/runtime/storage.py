@@ -1,0 +1,217 @@
+"""Files in a folder or an object store: atomic writes, retried reads, versioned JSON."""
+
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeAlias, TypeVar
+
+import platformdirs
+import tenacity
+import xxhash
+from upath import UPath
+
+from crossreel.core.runtime.errors import UserError, first_line, require
+
+Location: TypeAlias = UPath | Path
+Result = TypeVar("Result")
+
+OUTAGE_SECONDS = 300
+_PERMANENT = (FileNotFoundError, PermissionError, UserError, ValueError, TypeError)
+
+
+def locate(name: str | Location) -> Location:
+    """An absolute path or an fsspec URL, which means the same in every working directory."""
+    try:
+        path = UPath(name)
+        return Path(path).expanduser().resolve() if isinstance(path, Path) else path
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"{name}: {first_line(error)}. Use a folder, or install the store's fsspec package "
+            "(s3fs, gcsfs)."
+        ) from error
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("CROSSREEL_CACHE") or platformdirs.user_cache_dir("crossreel"))
+
+
+def digest(content: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def digest_of(*facts: Any) -> str:
+    """A name for JSON-serialisable facts."""
+    return digest(json.dumps(facts, sort_keys=True).encode())
+
+
+def file_digest(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def file_state(path: Path) -> str:
+    """A name that changes whenever the file does, without reading it."""
+    status = path.stat()
+    return digest_of(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _attempt(path: Location, action: Callable[[], Result]) -> Result:
+    """Run `action` on `path`, riding out an outage if that is in an object store."""
+    if isinstance(path, Path):
+        return action()
+    try:
+        for attempt in tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, Exception) and not isinstance(error, _PERMANENT)
+            ),
+            wait=tenacity.wait_random_exponential(0.2, max=5),
+            stop=tenacity.stop_after_delay(OUTAGE_SECONDS),
+        ):
+            with attempt:
+                path.fs.invalidate_cache()  # other workers write here too
+                result = action()
+    except tenacity.RetryError as error:
+        cause = first_line(error.last_attempt.exception() or error)
+        raise UserError(f"{path}: the store did not answer ({cause}). Check it.") from error
+    return result
+
+
+def exists(path: Location) -> bool:
+    return _attempt(path, path.exists)
+
+
+def names_in(folder: Location) -> list[str]:
+    """The sorted names in `folder`, less unfinished writes; none if it does not exist."""
+    try:
+        if isinstance(folder, Path):
+            names = [path.name for path in folder.iterdir()]
+        else:
+            keys = _attempt(folder, lambda: folder.fs.ls(folder.path, detail=False))
+            inside = [key for key in keys if key.rstrip("/") != folder.path.rstrip("/")]
+            names = [key.rstrip("/").rpartition("/")[2] for key in inside]
+    except FileNotFoundError:
+        return []
+    except NotADirectoryError as error:
+        raise UserError(f"{folder} is a file. Name a folder.") from error
+    return sorted(name for name in names if not name.endswith(".partial"))
+
+
+def remove(path: Location) -> None:
+    """Delete a file or a whole folder, if it exists."""
+    if isinstance(path, Path) and path.is_dir():
+        shutil.rmtree(path)
+    elif isinstance(path, Path):
+        path.unlink(missing_ok=True)
+    else:
+        _attempt(path, lambda: path.exists() and path.fs.rm(path.path, recursive=True))
+
+
+def remove_unfinished(folder: Location) -> None:
+    """Delete what killed writers left. Only for a folder that no other process writes to."""
+    if isinstance(folder, Path):
+        for partial in folder.glob(".*.partial"):
+            partial.unlink()
+
+
+def read_bytes(path: Location) -> bytes:
+    return _attempt(path, path.read_bytes)
+
+
+def read_range(path: Location, offset: int, size: int) -> bytes:
+    if not isinstance(path, Path):
+        return _attempt(path, lambda: path.fs.cat_file(path.path, start=offset, end=offset + size))
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (half the cost of Path.open)
+        return os.pread(file.fileno(), size, offset)
+
+
+def size_of(path: Location) -> int:
+    return _attempt(path, lambda: path.stat().st_size)
+
+
+@contextmanager
+def atomic_writer(path: Location) -> Iterator[IO[bytes]]:
+    """A file that appears at `path` whole or not at all."""
+    folder = path.parent if isinstance(path, Path) else Path(tempfile.gettempdir())
+    partial = folder / f".{uuid.uuid4().hex}.partial"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if isinstance(path, Path):
+            partial.replace(path)
+        else:
+            _attempt(path, lambda: path.fs.put_file(str(partial), path.path))
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _cannot_write(path: Location, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot write {path}: {error.strerror or error}. Make room there, or choose a place "
+        "that you can write to."
+    )
+
+
+def append(path: Path, content: bytes) -> None:
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
+def write_bytes(path: Location, content: bytes) -> None:
+    with atomic_writer(path) as file:
+        file.write(content)
+
+
+def write_json(path: Location, value: Any, indent: int | None = 2) -> None:
+    write_bytes(path, (json.dumps(value, indent=indent) + "\n").encode())
+
+
+def copy_files(source: Location, target: Location) -> None:
+    """Copy all that `source` holds."""
+    for name in names_in(source):
+        if _attempt(source, (source / name).is_file):
+            write_bytes(target / name, read_bytes(source / name))
+        else:
+            copy_files(source / name, target / name)
+
+
+class Format:
+    """A stored JSON document that carries its kind and version."""
+
+    def __init__(self, kind: str, version: int, remedy: str) -> None:
+        self.kind, self.version, self.remedy = kind, version, remedy
+
+    def write(self, path: Location, fields: dict[str, Any], indent: int | None = 2) -> None:
+        write_json(path, {"format": self.kind, "version": self.version, **fields}, indent)
+
+    def read(self, path: Location) -> dict[str, Any]:
+        try:
+            fields = json.loads(read_bytes(path))
+            kind, version = fields.pop("format"), int(fields.pop("version"))
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise UserError(f"{path} does not exist. {self.remedy}") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is damaged, or is not {self.kind}. {self.remedy}") from error
+        require(kind == self.kind, f"{path} holds {kind}, not {self.kind}. {self.remedy}")
+        require(
+            version <= self.version,
+            f"{path} has format version {version}, and this release reads up to {self.version}. "
+            "Upgrade crossreel.",
+        )
+        return fields

@@ -1,0 +1,16 @@
+from .api.checking import doctor as doctor
+from .api.inference import evaluate as evaluate
+from .api.inference import find as find
+from .api.inference import predict as predict
+from .api.preparing import prepare as prepare
+from .api.preparing import prepare_captions as prepare_captions
+from .api.preparing import prepare_moments as prepare_moments
+from .api.preparing import prepare_pairs as prepare_pairs
+from .api.searching import index as index
+from .api.searching import search as search
+from .api.searching import serve as serve
+from .api.training import train as train
+from .core.inference.finder import Finder as Finder
+from .core.inference.pair_encoder import PairEncoder as PairEncoder
+from .core.runtime.errors import UserError as UserError
+from .core.search.index import Library as Library

@@ -1,0 +1,92 @@
+"""`predict`, `evaluate` and `find`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from crossreel.api.paths import Name, local
+from crossreel.cluster import environment
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.errors import require
+
+if TYPE_CHECKING:
+    from crossreel.core.inference.finder import Moment
+
+
+def predict(
+    *,
+    videos: Name,
+    queries: Name,
+    out: Name,
+    model: Name | None = None,
+    backbone: Name | None = None,
+    fps: float | None = None,
+) -> None:
+    """Predict windows for a file of queries, in QVHighlights' submission format.
+
+    Args:
+        videos: Folder of videos.
+        queries: Moment annotations in any form; windows are not needed.
+        out: The JSON Lines file to write.
+        model: A VMRNet run. Without one, the backbone answers zero-shot.
+        backbone: Hugging Face id or folder. With a model, where its backbone now is.
+        fps: Frames a second, for zero-shot (default 0.5).
+    """
+    from crossreel.core.formats.annotations import read_queries
+    from crossreel.core.inference.finder import Finder
+    from crossreel.core.metrics.evaluate import is_submission, submission
+
+    asked, target = read_queries(local(queries)), environment.output_location(out)
+    require(
+        not storage.exists(target) or is_submission(target),
+        f"{out} exists and holds something other than predictions. Choose another --out.",
+    )
+    predictions = Finder(model, backbone, fps).predict(local(videos), asked)
+    storage.write_bytes(target, submission(asked, predictions))
+
+
+def evaluate(*, predictions: Name, annotations: Name) -> dict[str, float]:
+    """Score predicted windows by the QVHighlights and Charades-STA protocols.
+
+    Args:
+        predictions: JSON Lines, as `predict` writes.
+        annotations: Moment annotations in any form.
+    """
+    from crossreel.core.metrics.evaluate import evaluate_files
+
+    return evaluate_files(local(predictions), local(annotations))
+
+
+def find(
+    video: Name,
+    query: str,
+    *,
+    model: Name | None = None,
+    backbone: Name | None = None,
+    top: int = 5,
+    fps: float | None = None,
+    clips: Name | None = None,
+    timeline: Name | None = None,
+) -> "list[Moment]":
+    """Find the moments of one video that a sentence describes.
+
+    Args:
+        video: A video of any length.
+        query: The sentence.
+        model: A VMRNet run. Without one, the backbone answers zero-shot.
+        backbone: Hugging Face id or folder. With a model, where its backbone now is.
+        top: How many moments.
+        fps: Frames a second, for zero-shot (default 0.5).
+        clips: Cut the moments into this folder, as MP4 files.
+        timeline: Draw the moments under thumbnails of the video, into this PNG file.
+    """
+    from crossreel.core.inference.finder import Finder
+
+    require(Path(video).is_file(), f"{video} is not a file. Give the path of a video.")
+    require(not timeline or str(timeline).lower().endswith(".png"), "--timeline must end in .png.")
+    encoded = Finder(model, backbone, fps).encode(video)
+    moments = encoded.find(query, top)
+    if clips:
+        encoded.cut(moments, local(clips))
+    if timeline:
+        encoded.draw(query, local(timeline), top)
+    return moments
