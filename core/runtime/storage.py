@@ -21,6 +21,7 @@ Location: TypeAlias = UPath | Path
 Result = TypeVar("Result")
 
 OUTAGE_SECONDS = 300
+LOCK = ".lock"
 _PERMANENT = (FileNotFoundError, PermissionError, UserError, ValueError, TypeError)
 
 
@@ -63,7 +64,7 @@ def file_state(path: Path) -> str:
     return digest_of(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _attempt(path: Location, action: Callable[[], Result]) -> Result:
+def _attempt(path: Location, action: Callable[[], Result], patience: float = 0) -> Result:
     """Run `action` on `path`, riding out an outage if that is in an object store."""
     if isinstance(path, Path):
         return action()
@@ -73,7 +74,7 @@ def _attempt(path: Location, action: Callable[[], Result]) -> Result:
                 lambda error: isinstance(error, Exception) and not isinstance(error, _PERMANENT)
             ),
             wait=tenacity.wait_random_exponential(0.2, max=5),
-            stop=tenacity.stop_after_delay(OUTAGE_SECONDS),
+            stop=tenacity.stop_after_delay(patience or OUTAGE_SECONDS),
         ):
             with attempt:
                 path.fs.invalidate_cache()  # other workers write here too
@@ -89,7 +90,19 @@ def exists(path: Location) -> bool:
 
 
 def names_in(folder: Location) -> list[str]:
-    """The sorted names in `folder`, less unfinished writes; none if it does not exist."""
+    """The sorted names in `folder`, less locks and unfinished writes; none if it does not exist."""
+    return [name for name in _list(folder) if not (name.endswith(".partial") or _is_lock(name))]
+
+
+def locks_in(folder: Location) -> list[str]:
+    return [name for name in _list(folder) if _is_lock(name)]
+
+
+def _is_lock(name: str) -> bool:
+    return name == LOCK or name.startswith(f"{LOCK}-")
+
+
+def _list(folder: Location) -> list[str]:
     try:
         if isinstance(folder, Path):
             names = [path.name for path in folder.iterdir()]
@@ -101,17 +114,17 @@ def names_in(folder: Location) -> list[str]:
         return []
     except NotADirectoryError as error:
         raise UserError(f"{folder} is a file. Name a folder.") from error
-    return sorted(name for name in names if not name.endswith(".partial"))
+    return sorted(names)
 
 
-def remove(path: Location) -> None:
+def remove(path: Location, patience: float = 0) -> None:
     """Delete a file or a whole folder, if it exists."""
     if isinstance(path, Path) and path.is_dir():
         shutil.rmtree(path)
     elif isinstance(path, Path):
         path.unlink(missing_ok=True)
     else:
-        _attempt(path, lambda: path.exists() and path.fs.rm(path.path, recursive=True))
+        _attempt(path, lambda: path.exists() and path.fs.rm(path.path, recursive=True), patience)
 
 
 def remove_unfinished(folder: Location) -> None:

@@ -3,20 +3,17 @@
 import dataclasses
 import socket
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Any
 
-import filelock
-
 from crossreel.core.runtime import settings, storage
-from crossreel.core.runtime.errors import UserError, require
+from crossreel.core.runtime.claim import claimed
+from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.storage import Location
 from crossreel.trainers.engine.config import RunConfig
 
 CONFIG, RESULTS = "config.yaml", "results.json"
-_RECORD, _LOCK = "run.json", ".lock"
+_RECORD = "run.json"
 _FORMAT = storage.Format("crossreel run", 1, "Choose another --run.")
 # These decide where and how fast, not what is learned. The data and the backbone are compared
 # by content, so they may move.
@@ -40,30 +37,8 @@ def saved_settings(run: Location) -> dict[str, Any]:
     return settings.parse_yaml(storage.read_bytes(run / CONFIG).decode(), run / CONFIG)
 
 
-@contextmanager
-def locked(run: Location) -> Iterator[None]:
-    """Refuse a folder that holds anything but a run, or a run that is in progress."""
-    names = set(storage.names_in(run)) - {_LOCK}
-    require(
-        not names or _RECORD in names,
-        f"{run} already holds files, and is never overwritten. Choose another --run.",
-    )
-    if not isinstance(run, Path):  # object stores have no locks
-        yield
-        return
-    lock = filelock.FileLock(run / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise UserError(
-            f"{run} is being trained now. Stop that, or choose another --run."
-        ) from error
-    except OSError as error:
-        raise UserError(f"Cannot write {run}: {error.strerror}. Choose another --run.") from error
-    try:
-        yield
-    finally:
-        lock.release()
+def locked(run: Location) -> AbstractContextManager[None]:
+    return claimed(run, _RECORD, "--run")
 
 
 def claim(run: Location, kind: str, config: RunConfig, resume: bool) -> str:
