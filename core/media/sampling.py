@@ -6,6 +6,9 @@ from pathlib import Path
 from crossreel.core.media import images, video
 from crossreel.core.runtime.errors import require
 
+DECODER_VERSION = 2
+"""Raised whenever some file would give other frames. Caches keyed by a file include it."""
+
 
 @dataclass(frozen=True)
 class Sampling:
