@@ -124,7 +124,7 @@ def vmrnet_run(bench: Bench) -> Iterator[Row]:
     )
     queries = [task.train[number] for number in first_epoch(task)[0].batch]
     pixels = _ready_pixels(task.encoder, task.frames, [query.video for query in queries])
-    ids = task.encoder.backbone.tokenize([query.text for query in queries], 32)[0].to(bench.device)
+    ids = task.encoder.tokenize([query.text for query in queries]).ids.to(bench.device)
     rest = move(
         padded_vmrnet.collate([vmrnet_sample(task, query) for query in queries]), bench.device
     )

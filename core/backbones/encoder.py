@@ -4,19 +4,21 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from crossreel.core.backbones.families import adapter_for
 from crossreel.core.backbones.files import find_backbone
-from crossreel.core.backbones.towers import Backbone, TextTower, VisionTower
+from crossreel.core.backbones.towers import TextTower, Tokens, VisionTower
 from crossreel.core.media import images
-from crossreel.core.runtime import hardware, storage
+from crossreel.core.runtime import hardware, settings, storage
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.parallel import batched, map_ahead, usable_cores
-from crossreel.core.runtime.transfer import in_background
+from crossreel.core.runtime.transfer import in_background, move
 
 Arrays = dict[str, np.ndarray]
 Jpeg = bytes | memoryview
@@ -34,7 +36,8 @@ class FeatureConfig:
         revision: A branch, tag or commit of a hub backbone.
         taps: Layers of the image tower, from 1, whose output is kept. Default: at a quarter, half
             and three quarters of its depth.
-        max_tokens: Longer texts are cut.
+        max_tokens: Longer texts are cut. Default: as many as the backbone takes.
+        crop: Keep only the centre of a picture, where the backbone's own preprocessing does.
         precision: auto is bf16 on hardware that has it, else fp32.
         cache: Folder or URL for feature shards. Default: the user's cache folder, or DATA/cache
             when DATA is a URL or the run spans nodes.
@@ -42,33 +45,44 @@ class FeatureConfig:
 
     revision: str | None = None
     taps: list[int] | None = None
-    max_tokens: int = 32
+    max_tokens: int | None = 32
     precision: hardware.Precision = "auto"
     cache: str | None = None
+    crop: bool = settings.added(True, before=True)
 
 
 class Encoder:
     def __init__(self, name: str, config: FeatureConfig, device: torch.device) -> None:
-        self.backbone = Backbone(find_backbone(name, config.revision))
-        self.device, self.max_tokens = device, config.max_tokens
+        backbone = self.backbone = adapter_for(find_backbone(name, config.revision))
+        self.has_image_tower, self.has_text_tower = (
+            backbone.has_image_tower,
+            backbone.has_text_tower,
+        )
+        self.device, self.crop = device, config.crop and backbone.may_crop
         self.bf16 = hardware.uses_bf16(config.precision, device)
         self.dtype = torch.bfloat16 if self.bf16 else torch.float32
         self._tuned: Mapping[str, torch.Tensor] = {}
         self.tuned_by = ""
-        hardware.keep_freed_memory()
-        depth = self.backbone.depth
+        depth = backbone.depth
         quarters = {max(1, depth * quarter // 4) for quarter in (1, 2, 3)}
         taps = quarters if config.taps is None else config.taps
-        self.taps = sorted(set(taps)) if self.backbone.has_text_tower else []
+        self.taps = sorted(set(taps)) if depth else []
         require(
             all(1 <= layer <= depth for layer in self.taps),
             f"features.taps must be layers from 1 to {depth}.",
         )
-        require(self.max_tokens >= 3, "features.max_tokens must be at least 3.")
+        asked = backbone.max_tokens if config.max_tokens is None else config.max_tokens
+        require(asked >= 3, "features.max_tokens must be at least 3.")
+        self.max_tokens = min(asked, backbone.max_tokens)
 
     def key(self, *facts: Any) -> str:
         """Names all that decides a feature."""
-        return storage.digest_of(_FEATURE_VERSION, self.backbone.files.identity, self.bf16, *facts)
+        ways = ["uncropped"] if self.backbone.may_crop and not self.crop else []
+        ways += [self.tuned_by] if self.tuned_by else []
+        identity = self.backbone.files.identity
+        return storage.digest_of(
+            [_FEATURE_VERSION, *ways] if ways else _FEATURE_VERSION, identity, self.bf16, *facts
+        )
 
     def describe(self) -> dict[str, Any]:
         """What a saved model needs in order to make the same features again."""
@@ -80,30 +94,76 @@ class Encoder:
             "taps": self.taps,
             "max_tokens": self.max_tokens,
             "bf16": self.bf16,
+            "crop": self.crop,
         }
+
+    @classmethod
+    def restore(
+        cls,
+        described: Mapping[str, Any],
+        device: torch.device,
+        moved_to: str | Path | None = None,
+        made: object = "The model or index",
+    ) -> "Encoder":
+        """The encoder that `describe` described. `moved_to` is the backbone's new place, if it has
+        one, and `made` names what holds the description, for messages."""
+        kept = {
+            key: described[key]
+            for key in ("revision", "taps", "max_tokens", "crop")
+            if key in described
+        }
+        precision = "auto" if described["bf16"] else "fp32"
+        config = settings.from_dict(FeatureConfig, kept | {"precision": precision})
+        encoder = cls(str(moved_to or described["name"]), config, device)
+        require_same_backbone(described, encoder, made)
+        return encoder
 
     def tune(self, weights: Mapping[str, torch.Tensor], checksum: str) -> None:
         """Before any use: take the image tower's layers that a model trained."""
         self._tuned, self.tuned_by = weights, checksum
 
-    def image_tower(self, model: Any, unfrozen_layers: int = 0) -> VisionTower:
-        processor = self.backbone.processor
-        return VisionTower(model, processor, self.taps, self.device, self.dtype, unfrozen_layers)
+    def image_tower(self, model: Any = None, unfrozen_layers: int = 0) -> VisionTower:
+        """A new tower on the device, over `model` or over weights of its own."""
+        backbone = self.backbone
+        backbone.require_image_tower()
+        tower = backbone.vision_tower(backbone.load_model("vision") if model is None else model)
+        tower.taps, tower.dtype, layers = self.taps, self.dtype, tower.layers
+        tower.normalise_as(backbone.processor)
+        require(
+            unfrozen_layers <= len(layers),
+            f"The backbone has only {len(layers)} layers to unfreeze.",
+        )
+        for layer in layers[len(layers) - unfrozen_layers :]:
+            layer.requires_grad_(True)
+        return tower.to(self.device)
+
+    def text_tower(self) -> TextTower:
+        """A new tower on the device, with weights of its own."""
+        self.backbone.require_text_tower()
+        tower = self.backbone.text_tower(self.backbone.load_model("text"))
+        tower.dtype = self.dtype
+        return tower.to(self.device)
 
     @cached_property
     def vision(self) -> VisionTower:
-        if self._tuned:
-            self.backbone.model.vision_model.load_state_dict(self._tuned, strict=False)
-        return self.image_tower(self.backbone.model)
+        tower = self.image_tower()
+        tower.tower.load_state_dict(self._tuned, strict=False)
+        return tower
 
     @cached_property
     def text(self) -> TextTower:
-        return TextTower(self.backbone.model, self.device, self.dtype)
+        return self.text_tower()
+
+    def tokenize(self, texts: Sequence[str], documents: bool = False) -> Tokens:
+        self.backbone.require_text_tower()
+        return self.backbone.tokenize(texts, self.max_tokens, documents)
 
     def pixels(
         self, jpegs: Sequence[Jpeg], alter: Alteration = lambda image: image
     ) -> torch.Tensor:
-        pictures = [self.backbone.resize(alter(images.from_jpeg(jpeg))) for jpeg in jpegs]
+        pictures = [
+            self.backbone.resize(alter(images.from_jpeg(jpeg)), self.crop) for jpeg in jpegs
+        ]
         return torch.from_numpy(np.stack(pictures))
 
     def encode_videos(self, videos: Iterable[Sequence[Jpeg]]) -> Iterator[Arrays]:
@@ -139,13 +199,25 @@ class Encoder:
                 )
                 yield {"embedding": np.stack(embedding), "taps": np.stack(taps)}
 
-    def encode_texts(self, texts: Iterable[str]) -> Iterator[tuple[Arrays, bool]]:
-        """Each text's `embedding` and `tokens`, and whether it was cut."""
-        self.backbone.require_text_tower()
+    def encode_texts(
+        self, texts: Iterable[str], documents: bool = False
+    ) -> Iterator[tuple[Arrays, bool]]:
+        """Each text's `embedding` and `tokens`, and whether it was cut. Texts are queries unless
+        they are `documents`, such as transcripts, for which a model may have another prompt."""
         for batch in batched(texts, _TEXTS_PER_BATCH[self.device.type]):
-            ids, lengths, cut = self.backbone.tokenize(batch, self.max_tokens)
+            tokens, tower = self.tokenize(batch, documents), self.text
             with torch.no_grad(), hardware.autocast(self.device, self.bf16):
-                encoded = self.text(ids.to(self.device))
-            embeddings, tokens = (part.cpu().numpy() for part in encoded)
+                encoded = tower(move(tokens, self.device))
+            embeddings, states = (part.half().cpu().numpy() for part in encoded)
+            lengths, cut = tokens.attended.sum(1).tolist(), tokens.cut.tolist()
             for row, length in enumerate(lengths):
-                yield {"embedding": embeddings[row], "tokens": tokens[row, :length]}, cut[row]
+                yield {"embedding": embeddings[row], "tokens": states[row, :length]}, cut[row]
+
+
+def require_same_backbone(described: Mapping[str, Any], encoder: Encoder, made: object) -> None:
+    files = encoder.backbone.files
+    require(
+        files.identity == described["revision"] or files.content == described["content"],
+        f"{made} was made with the backbone {described['name']}, and {files.name} differs from "
+        "that. Give --backbone the original, or a copy of its files.",
+    )

@@ -68,7 +68,7 @@ def test_frames_match_the_models_own_pipeline(family, shape):
 
 def test_texts_match_the_models_own_pipeline(family):
     if not family.backbone.has_text_tower:
-        with pytest.raises(UserError, match="not CLIP or SigLIP"):
+        with pytest.raises(UserError, match="encodes no text"):
             next(family.encode_texts(["red"]))
         return
     model, tokenizer = family.backbone.load_model(), family.backbone.tokenizer
