@@ -1,17 +1,20 @@
 """The `crossreel` command. Flags and help come from the signatures in `crossreel.api`."""
 
 import dataclasses
-import gc
 import inspect
 import io
 import json
+import re
 import sys
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
+from types import NoneType, UnionType
 from typing import Any
 
 from crossreel.api import checking, inference, preparing, searching, training
-from crossreel.api.paths import Names
+from crossreel.core.runtime import flags, process
 from crossreel.core.runtime.errors import UserError, exit_on_user_error, suggestion
 from crossreel.trainers import TASKS
 
@@ -66,40 +69,63 @@ def _choose(prog: str, arguments: list[str], choices: Mapping[str, str]) -> str:
     raise UserError(f"{problem}After `{prog}`, give one of {', '.join(choices)}.")
 
 
+def _helps(function: Callable[..., Any]) -> dict[str, str]:
+    """What the docstring's Args section says of each parameter."""
+    section = (inspect.getdoc(function) or "").partition("Args:")[2].partition("\n\n")[0]
+    entries = re.findall(r"^ {4}\*?(\w+): (.*(?:\n {5,}.*)*)", section, re.MULTILINE)
+    return {name: " ".join(text.split()).replace("%", "%%") for name, text in entries}
+
+
+def _reading(hint: Any) -> dict[str, Any]:
+    """How argparse should read a value. Anything but a number stays text, however much a query or
+    a path looks like YAML."""
+    options: dict[str, Any] = {}
+    kinds, hints = set(), [hint]
+    while hints:
+        origin, parts = typing.get_origin(hint := hints.pop()), typing.get_args(hint)
+        if origin in (Sequence, list):
+            options["nargs"] = "+"
+        if origin in (Sequence, list, UnionType, typing.Union):
+            hints += parts
+        elif origin is typing.Literal:
+            options["choices"] = parts
+            kinds.add(type(parts[0]))
+        elif hint is not NoneType:
+            kinds.add(hint)
+    return options | ({"type": float if float in kinds else int} if kinds <= {int, float} else {})
+
+
 def _call(
     prog: str,
     function: Callable[..., Any],
     show: Callable[[Any], None] | None,
     arguments: list[str],
 ) -> None:
-    import docstring_parser
-
-    from crossreel.core.runtime.settings import Parser
-
-    helps = {
-        p.arg_name: p.description for p in docstring_parser.parse(function.__doc__ or "").params
-    }
-    parser = Parser(prog=prog, description=_summary(function), allow_abbrev=False)
+    parser, helps = flags.Parser(prog, _summary(function)), _helps(function)
+    several = None
     for name, parameter in inspect.signature(function).parameters.items():
-        # Anything but a number stays text, however much a query or a path looks like YAML.
-        number = next((t for t in (int, float) if parameter.annotation in (t, t | None)), None)
-        options: dict[str, Any] = {"help": helps[name], **({"type": number} if number else {})}
-        if parameter.annotation == Names or parameter.annotation == Names | None:
-            options["nargs"] = "+"
+        options = {"help": helps[name], **_reading(parameter.annotation)}
         if parameter.annotation is bool:
             parser.add_argument(f"--{name}", action="store_true", **options)
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            parser.add_argument(several := name, **options | {"nargs": "+"})
         elif parameter.kind is not parameter.KEYWORD_ONLY:
             parser.add_argument(name, **options)
         elif parameter.default is parameter.empty:
             parser.add_argument(f"--{name}", required=True, **options)
         else:
+            if parameter.default not in (None, ()):
+                options["help"] += " Default: %(default)s."
             parser.add_argument(f"--{name}", default=parameter.default, **options)
     if show:
         parser.add_argument("--json", action="store_true", help="Print one JSON value.")
-    values = parser.parse_args(parser.spell_flags(arguments)).as_dict()
+    parser.add_argument("--plugin", metavar="FILE.py", help=flags.PLUGIN_HELP)
+    values = parser.parse(arguments)
+    del values["plugin"]
+    listed = values.pop(several) if several else []
     as_json = values.pop("json", False)
     with redirect_stdout(sys.stderr):
-        result = function(**values)
+        result = function(*listed, **values)
     if as_json:
         print(json.dumps(result, indent=2, default=dataclasses.asdict))
     elif show:
@@ -111,18 +137,22 @@ def _call(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    gc.set_threshold(100_000)  # at the usual 700, collecting adds a sixth to importing PyTorch
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    process.tune_for_throughput()
     summaries = {"prepare": "Turn videos or images and their annotations into shards."}
     summaries["train"] = _summary(training.train)
     summaries |= {name: _summary(function) for name, (function, _) in _COMMANDS.items()}
     with exit_on_user_error():
+        plugins, arguments = flags.take_plugins(sys.argv[1:] if argv is None else argv)
+        with redirect_stdout(sys.stderr):
+            for file in plugins:
+                process.import_plugin(Path(file))
         command = _choose("crossreel", arguments, summaries)
         if command == "train":
-            kind = _choose("crossreel train", arguments, dict.fromkeys(TASKS, ""))
+            if not arguments or arguments[0].startswith("-"):
+                _choose("crossreel train", arguments, dict.fromkeys(TASKS, ""))
             from crossreel.trainers.engine import script
 
-            script.main(kind, arguments)
+            script.main(arguments[0], arguments[1:])
         elif command == "prepare":
             kinds = {kind: _summary(function) for kind, function in preparing.PREPARERS.items()}
             kind = _choose("crossreel prepare", arguments, kinds)

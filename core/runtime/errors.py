@@ -1,9 +1,19 @@
 """The error that users see as one message, with no traceback."""
 
+import errno
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+from tqdm import tqdm
+
+_REMEDIES = {
+    errno.ENOSPC: "Make room there, or choose another place.",
+    errno.EDQUOT: "Make room there, or choose another place.",
+    errno.EROFS: "Choose a place that you can write to.",
+    errno.EACCES: "Check its permissions, or choose another place.",
+}
 
 
 class UserError(Exception):
@@ -15,14 +25,27 @@ class Stopped(Exception):
 
 
 @contextmanager
-def exit_on_user_error() -> Iterator[None]:
+def os_errors_explained() -> Iterator[None]:
+    """A full or read-only disk is the user's to put right, whichever library met it."""
     try:
         yield
+    except OSError as error:
+        if error.errno not in _REMEDIES:
+            raise
+        place = f"{error.filename}: " if error.filename else ""
+        raise UserError(f"{place}{error.strerror}. {_REMEDIES[error.errno]}") from error
+
+
+@contextmanager
+def exit_on_user_error() -> Iterator[None]:
+    try:
+        with os_errors_explained():
+            yield
     except UserError as error:
-        print(f"crossreel: {error}", file=sys.stderr)
+        tqdm.write(f"crossreel: {error}", file=sys.stderr)
         sys.exit(2)
     except (Stopped, KeyboardInterrupt) as stop:
-        print(f"crossreel: {str(stop) or 'Interrupted.'}", file=sys.stderr)
+        tqdm.write(f"crossreel: {str(stop) or 'Interrupted.'}", file=sys.stderr)
         sys.exit(130)
 
 

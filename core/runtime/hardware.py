@@ -1,7 +1,5 @@
 """What this machine computes on, and in which precision."""
 
-import ctypes
-import platform
 from typing import Literal, TypeAlias
 
 import torch
@@ -41,10 +39,4 @@ def autocast(device: torch.device, bf16: bool) -> torch.autocast:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system, and then takes a page fault on every page of
-    the next one. Have it reuse up to 1 GiB instead."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 1 << 30)
-        mallopt(mmap_threshold, 1 << 28)
+    """Superseded by `process.tune_for_throughput`."""

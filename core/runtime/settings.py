@@ -1,9 +1,11 @@
 """Typed settings from defaults, then YAML files, then flags."""
 
 import dataclasses
+import functools
+import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import jsonargparse
 import yaml
@@ -15,39 +17,6 @@ Config = TypeVar("Config")
 Value = TypeVar("Value")
 _MAX_CONFIG_CHARACTERS = 1 << 20
 _MAX_DEPTH = 8
-
-
-class Parser(jsonargparse.ArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        summary = " ".join(message.split("\n  Errors:")[0].split())[:400].rstrip(".")
-        raise UserError(f"{summary}. See `{self.prog} --help`.")
-
-    def option_names(self) -> list[str]:
-        return [name[2:] for name in self._option_string_actions if name.startswith("--")]
-
-    def option_type(self, name: str) -> str:
-        hint = getattr(self._option_string_actions[f"--{name}"], "_typehint", str)
-        return (
-            getattr(hint, "__name__", "")
-            if isinstance(hint, type)
-            else str(hint).replace("typing.", "")
-        )
-
-    def spell_flags(self, arguments: Sequence[str]) -> list[str]:
-        """Accept --a-b for --a_b, and name the nearest flag to an unknown one."""
-        known, spelled = self.option_names(), list(arguments)
-        for position, argument in enumerate(arguments):
-            if argument == "--":
-                break
-            if argument.startswith("--") and " " not in argument.partition("=")[0]:
-                typed, equals, value = argument[2:].partition("=")
-                name = typed.replace("-", "_")
-                require(
-                    name in known,
-                    f"Unknown option --{typed}.{suggestion(name, known)} See `{self.prog} --help`.",
-                )
-                spelled[position] = f"--{name}{equals}{value}"
-        return spelled
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -100,10 +69,23 @@ def to_yaml(config: Any) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def parser_for(config_type: type, prog: str, description: str | None = None) -> Parser:
-    parser = Parser(prog=prog, description=description, allow_abbrev=False)
+def parser_for(
+    config_type: type, prog: str, description: str | None = None
+) -> jsonargparse.ArgumentParser:
+    parser = jsonargparse.ArgumentParser(prog=prog, description=description, exit_on_error=False)
     parser.add_class_arguments(config_type)
     return parser
+
+
+def _types(config_type: type) -> dict[str, Any]:
+    return typing.get_type_hints(config_type.__init__)  # type: ignore[misc]
+
+
+def _type_name(config_type: type, key: str) -> str:
+    hint = functools.reduce(
+        lambda section, name: _types(section)[name], key.split("."), config_type
+    )
+    return hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
 
 
 def keys_of(config_type: type) -> list[str]:
@@ -130,8 +112,8 @@ def build(
             require(key in known, f"{source}: unknown key '{key}'.{_nearest(key, known)}")
             try:
                 values[key] = parser.parse_args([f"--{key}={_as_flag(value)}"], defaults=False)[key]
-            except UserError as error:
-                expected = parser.option_type(key)
+            except jsonargparse.ArgumentError as error:
+                expected = _type_name(config_type, key)
                 raise UserError(
                     f"{source}: '{value}' is no value for {key}. Give {expected}."
                 ) from error
@@ -150,10 +132,10 @@ def added(default: Value, before: Value) -> Value:
 
 def from_dict(config_type: type[Config], values: Mapping[str, Any]) -> Config:
     """Rebuild nested dataclasses from `asdict`'s output, of this release or an earlier one."""
-    arguments = dict(values)
+    arguments, types = dict(values), _types(config_type)
     for field in dataclasses.fields(config_type):  # type: ignore[arg-type]
-        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
-            arguments[field.name] = from_dict(field.type, values.get(field.name, {}))
+        if isinstance(hint := types.get(field.name), type) and dataclasses.is_dataclass(hint):
+            arguments[field.name] = from_dict(hint, values.get(field.name, {}))
         elif "before" in field.metadata:
             arguments.setdefault(field.name, field.metadata["before"])
     return config_type(**arguments)

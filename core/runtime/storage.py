@@ -2,16 +2,16 @@
 
 import json
 import os
+import random
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
-import platformdirs
-import tenacity
 import xxhash
 from upath import UPath
 
@@ -38,7 +38,19 @@ def locate(name: str | Location) -> Location:
 
 
 def user_cache() -> Path:
-    return Path(os.environ.get("CROSSREEL_CACHE") or platformdirs.user_cache_dir("crossreel"))
+    """A folder that can be written to: a private temporary one where the usual one cannot."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    usual = Path(os.environ.get("CROSSREEL_CACHE") or caches / "crossreel")
+    with suppress(OSError):
+        usual.mkdir(parents=True, exist_ok=True)
+        if os.access(usual, os.W_OK):
+            return usual
+    spare = Path(tempfile.gettempdir(), f"crossreel-cache-{os.getuid()}")
+    with suppress(OSError):
+        spare.mkdir(0o700, exist_ok=True)
+        if spare.lstat().st_uid == os.getuid():
+            return spare
+    raise UserError(f"Cannot write {usual}. Set CROSSREEL_CACHE to a folder that you can write to.")
 
 
 def digest(content: bytes | memoryview) -> str:
@@ -68,21 +80,19 @@ def _attempt(path: Location, action: Callable[[], Result], patience: float = 0) 
     """Run `action` on `path`, riding out an outage if that is in an object store."""
     if isinstance(path, Path):
         return action()
-    try:
-        for attempt in tenacity.Retrying(
-            retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, Exception) and not isinstance(error, _PERMANENT)
-            ),
-            wait=tenacity.wait_random_exponential(0.2, max=5),
-            stop=tenacity.stop_after_delay(patience or OUTAGE_SECONDS),
-        ):
-            with attempt:
-                path.fs.invalidate_cache()  # other workers write here too
-                result = action()
-    except tenacity.RetryError as error:
-        cause = first_line(error.last_attempt.exception() or error)
-        raise UserError(f"{path}: the store did not answer ({cause}). Check it.") from error
-    return result
+    deadline, pause = time.monotonic() + (patience or OUTAGE_SECONDS), 0.2
+    while True:
+        try:
+            path.fs.invalidate_cache()  # other workers write here too
+            return action()
+        except _PERMANENT:
+            raise
+        except Exception as error:
+            if time.monotonic() > deadline:
+                cause = first_line(error)
+                raise UserError(f"{path}: the store did not answer ({cause}). Check it.") from error
+        time.sleep(random.SystemRandom().uniform(0, pause))
+        pause = min(2 * pause, 5)
 
 
 def exists(path: Location) -> bool:

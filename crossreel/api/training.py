@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 from crossreel.api.paths import Name
 
 if TYPE_CHECKING:
-    pass
+    from crossreel.trainers.engine.task import Task
 
 
 def train(
-    kind: str, /, config: Name | None = None, resume: bool = False, **settings: Any
+    kind: "str | type[Task]", /, config: Name | None = None, resume: bool = False, **settings: Any
 ) -> dict[str, Any]:
-    """Train a model: vmrnet, icca or dual_encoding.
+    """Train a model: vmrnet, icca or dual_encoding, or one of your own.
 
     Settings are those of `crossreel train KIND --help`, with sections as dictionaries. Returns
     the `val` and `test` metrics, and the `run` folder.

@@ -94,9 +94,10 @@ class RunConfig:
         backbone: Hugging Face id or folder of the frozen model.
         init_from: Start from the weights of this run or saved model.
         workers: Processes to train on. Default: every GPU, or one.
-        epochs: Passes over the training split.
+        epochs: Passes over the training split. With none, the model decides from the data.
         batch_size: Samples a step, over all workers.
         seed: Decides the initial weights, the order of samples and dropout.
+        fps: The rate, in frames a second, that the data must have. Default: any.
     """
 
     data: str | None = None
@@ -104,9 +105,10 @@ class RunConfig:
     backbone: str = DEFAULT_BACKBONE
     init_from: str | None = None
     workers: int | None = None
-    epochs: int = 20
+    epochs: int | None = 20
     batch_size: int = 32
     seed: int = 0
+    fps: float | None = None
     features: FeatureConfig = field(default_factory=FeatureConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
@@ -114,7 +116,8 @@ class RunConfig:
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
 
     def __post_init__(self) -> None:
-        require(self.epochs >= 1, "--epochs must be at least 1.")
+        require(self.epochs is None or self.epochs >= 1, "--epochs must be at least 1.")
         require(self.batch_size >= 1, "--batch_size must be at least 1.")
         require(0 <= self.seed < 2**63, "--seed must be from 0 to 2^63 - 1.")
+        require(self.fps is None or 0 < self.fps < math.inf, "--fps must be above 0.")
         require(self.workers is None or self.workers >= 1, "--workers must be at least 1.")

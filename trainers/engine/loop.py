@@ -16,7 +16,6 @@ from crossreel.cluster.workers import StopRequest
 from crossreel.core.data.batch_plan import BatchPlan
 from crossreel.core.inference import saved_model
 from crossreel.core.inference.saved_model import SavedModel, load_learned
-from crossreel.core.runtime import hardware
 from crossreel.core.runtime.errors import Stopped, UserError, require
 from crossreel.core.runtime.parallel import map_ahead
 from crossreel.core.runtime.progress import Progress, say
@@ -48,7 +47,6 @@ class Loop:
 
     def train(self) -> nn.Module:
         """Train from the latest checkpoint to the end. Returns the best model."""
-        hardware.keep_freed_memory()
         checkpoint, phases = self._start, self.task.phases()
         steps = sum(phase.epochs for phase in phases) * self.plan.steps_per_epoch
         self.progress = Progress("Training", steps, self.position.step, self.world.is_leader)

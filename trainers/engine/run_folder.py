@@ -1,6 +1,7 @@
 """RUN: claimed by one run, and continued only by the same one."""
 
 import dataclasses
+import math
 import socket
 import uuid
 from contextlib import AbstractContextManager
@@ -22,6 +23,7 @@ _FREE = (
     "data",
     "backbone",
     "workers",
+    "fps",
     "engine.",
     "checkpoint.",
     "cluster.",
@@ -76,7 +78,7 @@ def _check_continues(
         "further with --resume and more --epochs.",
     )
     require(
-        current["epochs"] >= before["settings"]["epochs"],
+        (current["epochs"] or math.inf) >= (before["settings"]["epochs"] or 0),
         f"{run} was started for {before['settings']['epochs']} epochs. --epochs can only rise.",
     )
 

@@ -1,5 +1,6 @@
 """From a trainer's settings to its results: what the driver does, and what each worker does."""
 
+import argparse
 import dataclasses
 import sys
 import tempfile
@@ -17,8 +18,8 @@ from crossreel.cluster import environment
 from crossreel.cluster.launch import launch
 from crossreel.cluster.workers import StopRequest
 from crossreel.core.backbones.files import DEFAULT_BACKBONE
-from crossreel.core.runtime import settings, storage
-from crossreel.core.runtime.errors import exit_on_user_error, require
+from crossreel.core.runtime import flags, process, settings, storage
+from crossreel.core.runtime.errors import exit_on_user_error, os_errors_explained, require
 from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.storage import Location
 from crossreel.core.runtime.world import World
@@ -27,37 +28,53 @@ from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.loop import Loop
 from crossreel.trainers.engine.task import Task, task_type
 
+_LAUNCH_FLAGS: dict[str, dict[str, Any]] = {
+    "--config": {"metavar": "YAML", "action": "append", "help": "Settings; flags override them."},
+    "--resume": {"action": "store_true", "help": "Go on with --run, from its own settings."},
+    "--plugin": {"metavar": "FILE.py", "help": flags.PLUGIN_HELP},
+}
 
-def main(name: str, arguments: Sequence[str] | None = None) -> None:
+
+def main(kind: str | type[Task], arguments: Sequence[str] | None = None) -> None:
+    """Run a trainer as a program, with the flags of `crossreel train`."""
+    process.tune_for_throughput()
     with exit_on_user_error():
-        flags = parse_flags(name, sys.argv[1:] if arguments is None else arguments)
-        train(name, flags.pop("config", []), flags.pop("resume", False), flags)
+        plugins, arguments = flags.take_plugins(sys.argv[1:] if arguments is None else arguments)
+        for file in plugins:
+            process.import_plugin(Path(file))
+        given = parse_flags(kind, arguments)
+        train(kind, given.pop("config", []), given.pop("resume", False), given)
 
 
-def parse_flags(name: str, arguments: Sequence[str]) -> dict[str, Any]:
+def _task(kind: str | type[Task]) -> type[Task]:
+    return task_type(kind) if isinstance(kind, str) else kind
+
+
+def parse_flags(kind: str | type[Task], arguments: Sequence[str]) -> dict[str, Any]:
     """The flags that were given, as text. `train` reads them by type, after the config files."""
-    documented = settings.parser_for(task_type(name).config_type, f"crossreel train {name}")
-    plain = settings.Parser(prog=documented.prog, add_help=False, allow_abbrev=False)
-    for parser in (documented, plain):
-        parser.add_argument(
-            "--config", metavar="YAML", action="append", help="Settings; flags override them."
-        )
-        parser.add_argument(
-            "--resume", action="store_true", help="Go on with --run, from its own settings."
-        )
-    arguments = documented.spell_flags(arguments)
-    if {"-h", "--help"} & set(arguments):
-        documented.parse_args(["--help"])
-    for key in settings.keys_of(task_type(name).config_type):
-        plain.add_argument(f"--{key}", nargs="?", const="true")
-    return settings.flatten(plain.parse_args(arguments, defaults=False).as_dict())
+    task = _task(kind)
+    plain = flags.Parser(f"crossreel train {task.name}")
+    asks_for_help = {"-h", "--help"} & set(arguments)
+    parser = settings.parser_for(task.config_type, plain.prog) if asks_for_help else plain
+    for name, options in _LAUNCH_FLAGS.items():
+        parser.add_argument(name, **options, default=argparse.SUPPRESS)
+    if asks_for_help:
+        parser.parse_args(["--help"])
+    for key in settings.keys_of(task.config_type):
+        plain.add_argument(f"--{key}", nargs="?", const="true", default=argparse.SUPPRESS)
+    return plain.parse(arguments)
 
 
+@os_errors_explained()
 def train(
-    name: str, config_files: Sequence[str | Path], resume: bool, overrides: Mapping[str, Any]
+    kind: str | type[Task],
+    config_files: Sequence[str | Path],
+    resume: bool,
+    overrides: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Returns the content of RUN/results.json, and the `run` folder."""
-    task = task_type(name)
+    task = _task(kind)
+    name = task.name
     layers: list[tuple[object, Mapping[str, Any]]]
     layers = [(file, settings.read_yaml(Path(file))) for file in config_files]
     layers.append(("The options", overrides))
