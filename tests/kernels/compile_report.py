@@ -15,7 +15,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from crossreel.kernels import gcn_triton, gru_triton, jaccard_triton, prompt_attention_triton
+from crossreel.kernels.gcn import in_triton as gcn_triton
+from crossreel.kernels.gru import in_triton as gru_triton
+from crossreel.kernels.jaccard import in_triton as jaccard_triton
+from crossreel.kernels.prompt_attention import in_triton as prompt_attention_triton
 
 TYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -45,13 +48,13 @@ def gcn_configurations():
             for kernel, extra in (
                 (module.pool_kernel, {"SPLIT": 1024}),
                 (module.spread_kernel, {"RELU": not gated}),
-                (module.factor_gradient_kernel, module.product_config(dtype, products=2)),
+                (module.factor_gradient_kernel, module.matmul_config(dtype, matmuls=2)),
             ):
                 yield (
                     kernel,
                     dtype,
                     wide,
-                    {"GATED": gated, **module.product_config(dtype), **extra},
+                    {"GATED": gated, **module.matmul_config(dtype), **extra},
                     True,
                 )
 

@@ -12,9 +12,10 @@ if not torch.cuda.is_available():
     del os.environ["TRITON_INTERPRET"]
 
 
-@pytest.fixture(params=["triton", "cpu"])
+@pytest.fixture(params=["triton", "torch"])
 def device(request, monkeypatch):
     """Each backend in turn. Without a GPU, the Triton kernels run in Triton's interpreter."""
+    monkeypatch.setenv("CROSSREEL_KERNELS", request.param)  # so that no fault is covered up
     native = request.param == "triton" and torch.cuda.is_available()
     if request.param == "triton" and not native:
         monkeypatch.setenv("TRITON_INTERPRET", "1")

@@ -82,6 +82,24 @@ def test_compiles_into_one_graph(device, nodes, compile_whole):
     assert_matches_reference(compile_whole(ours), dense, inputs, 3e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_both_backends_sum_the_same_shapes_in_the_same_order(device, dtype):
+    """Or a worker whose Triton does not work would hang the others."""
+    (features, values), labels = make_case(device, 20, dtype=dtype)
+    summed = []
+
+    def total(tensor):
+        summed.append((tensor.shape, tensor.dtype))
+        if tensor.requires_grad:
+            tensor.register_hook(total)
+        return tensor
+
+    graph = Graph(features.requires_grad_(), labels, 0.5, total)
+    graph.aggregate(graph.aggregate(values.requires_grad_())).sum().backward()
+    sums, pooled = ((48,), torch.float32), ((48, 33), torch.float32)
+    assert summed == [sums, *[pooled] * 4, sums]
+
+
 def test_memory_kept_for_the_backward_pass_is_linear():
     def saved_bytes(nodes):
         (features, values), labels = make_case("cpu", nodes)

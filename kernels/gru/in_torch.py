@@ -1,4 +1,4 @@
-"""The GRU's two passes over time in PyTorch, for CPUs. Both directions share each step."""
+"""The GRU's two passes over time in PyTorch. Both directions share each step."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,12 @@ from torch import Tensor
 def _places(offsets: Tensor) -> list[Tensor]:
     """For each step, the running sequences' [row, direction] cells: all the forward ones, longest
     first, then the backward ones."""
+    device, offsets = offsets.device, offsets.cpu()
     lengths, order = offsets.diff().sort(descending=True, stable=True)
     ends = torch.stack([2 * offsets[order], 2 * offsets[order + 1] - 1]).long()
     stride = torch.tensor([[2], [-2]])
     running = (lengths > torch.arange(max(lengths.tolist(), default=0))[:, None]).sum(1).tolist()
-    return [(ends[:, :count] + step * stride).flatten() for step, count in enumerate(running)]
+    return [(ends[:, :n] + step * stride).flatten().to(device) for step, n in enumerate(running)]
 
 
 def _read(cells: Tensor, places: Tensor) -> Tensor:
@@ -42,8 +43,9 @@ def states(
 
 
 def carry_back(
-    totals: Tensor, slopes: Tensor, update: Tensor, weight: Tensor, offsets: Tensor, steps: int
-) -> None:
+    d_states: Tensor, slopes: Tensor, update: Tensor, weight: Tensor, offsets: Tensor, steps: int,
+    totals: Tensor,
+) -> None:  # fmt: skip
     carried = totals.new_zeros(2, 0, totals.shape[2])
     for places in reversed(_places(offsets)):
         total = _read(totals, places)

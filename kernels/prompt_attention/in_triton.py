@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossreel.kernels.prompt_attention import in_place_of
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -54,7 +56,7 @@ def _row_slots(rows: tl.tensor) -> Any:
 
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor) -> Any:
-    # For float32, three TF32 products keep its accuracy and still use the tensor cores.
+    # For float32, three TF32 matmuls keep its accuracy and still use the tensor cores.
     return tl.dot(left.to(right.dtype), right, input_precision="tf32x3")
 
 
@@ -70,9 +72,9 @@ def _attend(
         scores = _dot(query, tl.trans(_load(K, k_stride, keys, end, WIDTH)))
         scores = tl.where(keys[None, :] < end, scores * (LOG2_E * WIDTH**-0.5), -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * decay[:, None] + _dot(shares, _load(V, v_stride, keys, end, WIDTH))
-        weight, peak = weight * decay + tl.sum(shares, 1), new_peak
+        probs, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay[:, None] + _dot(probs, _load(V, v_stride, keys, end, WIDTH))
+        weight, peak = weight * decay + tl.sum(probs, 1), new_peak
     return total, weight, peak
 
 
@@ -131,8 +133,8 @@ def _query_gradient(
         keys = first + tl.arange(0, STEP)
         key, value = _load(K, k_stride, keys, end, WIDTH), _load(V, v_stride, keys, end, WIDTH)
         scores = _dot(query, tl.trans(key)) * (LOG2_E * WIDTH**-0.5) - log_sum[:, None]
-        shares = tl.exp2(tl.where(keys[None, :] < end, scores, -float("inf")))
-        d_query += _dot(shares * (_dot(d_out, tl.trans(value)) - delta[:, None]), key)
+        probs = tl.exp2(tl.where(keys[None, :] < end, scores, -float("inf")))
+        d_query += _dot(probs * (_dot(d_out, tl.trans(value)) - delta[:, None]), key)
     return d_query
 
 
@@ -157,9 +159,9 @@ def _key_gradients(
                 Q, Out, DOut, LogSum, q_stride, first + tl.arange(0, STEP), end, WIDTH
             )
             scores = _dot(key, tl.trans(query)) * (LOG2_E * WIDTH**-0.5) - log_sum[None, :]
-            shares = tl.exp2(tl.where(keys[:, None] < key_end, scores, -float("inf")))
-            d_value += _dot(shares, d_out)
-            d_key += _dot(shares * (_dot(value, tl.trans(d_out)) - delta[None, :]), query)
+            probs = tl.exp2(tl.where(keys[:, None] < key_end, scores, -float("inf")))
+            d_value += _dot(probs, d_out)
+            d_key += _dot(probs * (_dot(value, tl.trans(d_out)) - delta[None, :]), query)
         _store(DK, d_key * WIDTH**-0.5, keys, key_end, WIDTH)
         _store(DV, d_value, keys, key_end, WIDTH)
 
@@ -217,7 +219,7 @@ def launch_config(dtype: torch.dtype, width: int) -> dict[str, int]:
     if dtype.itemsize == 2:
         step, stages = (32, 2) if width <= 64 else (16, 1)
         return {"BLOCK": 64, "STEP": step, "num_warps": 4, "num_stages": stages}
-    # Three products in place of one take registers, so float32 gets smaller tiles.
+    # Three matmuls in place of one take registers, so float32 gets smaller tiles.
     return {"BLOCK": 16, "STEP": 16, "num_warps": 4 if width <= 64 else 8, "num_stages": 2}
 
 
@@ -237,12 +239,9 @@ def _arguments(
 
 
 def forward(
-    inputs: list[Tensor | None],
-    frames: Tensor,
-    prompts: Tensor | None,
-    out: Tensor,
+    inputs: list[Tensor | None], frames: Tensor, prompts: Tensor | None, out: Tensor,
     log_sum: Tensor,
-) -> None:
+) -> None:  # fmt: skip
     tensors, strides, settings = _arguments(inputs)
     samples = len(frames) - 1
     forward_kernel[len(out) // settings["BLOCK"] + samples, out.shape[1]](
@@ -252,14 +251,9 @@ def forward(
 
 
 def backward(
-    inputs: list[Tensor | None],
-    frames: Tensor,
-    prompts: Tensor | None,
-    out: Tensor,
-    log_sum: Tensor,
-    d_out: Tensor,
-    gradients: list[Tensor | None],
-) -> None:
+    inputs: list[Tensor | None], frames: Tensor, prompts: Tensor | None, out: Tensor,
+    log_sum: Tensor, d_out: Tensor, *gradients: Tensor,
+) -> None:  # fmt: skip
     tensors, strides, settings = _arguments(inputs)
     samples = len(frames) - 1
     frame_tiles = len(out) // settings["BLOCK"] + samples
@@ -268,6 +262,6 @@ def backward(
         tiles += len(tensors[3]) // settings["BLOCK"] + samples
     backward_kernel[tiles, out.shape[1]](
         *tensors, out, log_sum, d_out.contiguous(),
-        *[gradients[0] if gradient is None else gradient for gradient in gradients],
+        *[gradients[0] if own is None else own for own in in_place_of(inputs, gradients)],
         frames, frames if prompts is None else prompts, *strides, samples, frame_tiles, **settings,
     )  # fmt: skip

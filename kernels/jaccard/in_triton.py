@@ -1,6 +1,6 @@
 """The two sums of the generalised Jaccard similarity, in Triton.
 
-Neither is a product, so tensor cores cannot help. Each program keeps one output tile in registers
+Neither is a matmul, so tensor cores cannot help. Each program keeps one output tile in registers
 and adds one outer minimum, or outer comparison, at a time.
 """
 

@@ -4,18 +4,18 @@ cuDNN wants the lengths on the host, and so cannot be compiled or replayed as a 
 them on the device. Only the two passes over time are kernels.
 """
 
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from crossreel.kernels import dispatch, gru_torch
+from crossreel.kernels.dispatch import Backend, Example, Operation, compute_dtype
 
 
 def bidirectional_gru(
-    driven: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor, steps: int
-) -> Tensor:
+    driven: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor, steps: int,
+    backend: Backend | None = None,
+) -> Tensor:  # fmt: skip
     """Each row's two states, [rows, 2, width], in float32.
 
     `driven` is the inputs' part of the gates, [rows, 2, 3 width], in `torch.nn.GRU`'s order.
@@ -24,9 +24,10 @@ def bidirectional_gru(
     """
     if driven.shape[1:] != weight.shape[:2] or weight.shape[:2] != (2, 3 * weight.shape[2]):
         raise ValueError("driven must be [rows, 2, 3 width], and weight [2, 3 width, width]")
-    dtype = dispatch.compute_dtype(driven)
+    dtype = compute_dtype(driven)
     parts = driven.to(dtype), weight.to(dtype), bias.float(), offsets
-    return _Recurrence.apply(*(part.contiguous() for part in parts), steps)
+    backend = backend or GRU.backend(parts[0])
+    return _Recurrence.apply(*(part.contiguous() for part in parts), steps, backend)
 
 
 def reference(driven: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor, steps: int) -> Tensor:
@@ -43,53 +44,45 @@ def reference(driven: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor, ste
     return torch.stack([torch.stack(pair) for pair in states])
 
 
-def _backend(tensor: Tensor) -> ModuleType:
-    return dispatch.triton_module("gru") if dispatch.uses_triton(tensor) else gru_torch
-
-
-def _new_outputs(driven: Tensor, weight: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
-    shape = driven.shape[0], 2, weight.shape[2]
-    return (
-        driven.new_zeros(shape, dtype=torch.float32),
-        driven.new_zeros(5, *shape, dtype=torch.float32),
+def _example(device: torch.device) -> Example:
+    offsets = torch.tensor([0, 1, 6], dtype=torch.int32, device=device)
+    return Example(
+        lambda backend, x, w, b: bidirectional_gru(x, (w - 0.25) / 2, b, offsets, 5, backend),
+        lambda x, w, b: reference(x, (w - 0.25) / 2, b, offsets, 5),
+        [(6, 2, 96), (2, 96, 32), (2, 96)],
     )
 
 
-@torch.library.custom_op("crossreel::gru_states", mutates_args=())
+GRU = Operation("gru", _example)
+
+
+@GRU.step
 def _states(
     driven: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor, steps: int
-) -> tuple[Tensor, Tensor]:
+) -> list[Tensor]:
     """The states, then each one's reset, update, candidate, echo and previous state. The echo is
     the previous state's part of the candidate."""
-    outputs = _new_outputs(driven, weight)
-    _backend(driven).states(driven, weight, bias, offsets, steps, *outputs)
-    return outputs
+    shape = driven.shape[0], 2, weight.shape[2]
+    return [bias.new_zeros(shape), bias.new_zeros(5, *shape)]
 
 
-@torch.library.custom_op("crossreel::gru_carry_back", mutates_args=())
+@GRU.step
 def _carry_back(
     d_states: Tensor, slopes: Tensor, update: Tensor, weight: Tensor, offsets: Tensor, steps: int
-) -> Tensor:
+) -> list[Tensor]:
     """Each state's whole gradient: its own, and what reaches it through the states after it."""
-    totals = d_states.clone(memory_format=torch.contiguous_format)
-    _backend(totals).carry_back(
-        totals, slopes.contiguous(), update.contiguous(), weight, offsets, steps
-    )
-    return totals
-
-
-_states.register_fake(_new_outputs)
-_carry_back.register_fake(lambda d_states, *unused: d_states.new_empty(d_states.shape))
+    return [d_states.clone(memory_format=torch.contiguous_format)]
 
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, driven: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor, steps: int
-    ) -> Tensor:
-        states, kept = _states(driven, weight, bias, offsets, steps)
+        ctx: Any, driven: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor, steps: int,
+        backend: Backend,
+    ) -> Tensor:  # fmt: skip
+        states, kept = _states[backend](driven, weight, bias, offsets, steps)
         ctx.save_for_backward(weight, offsets, kept)
-        ctx.steps = steps
+        ctx.steps, ctx.backend = steps, backend
         return states
 
     @staticmethod
@@ -104,10 +97,10 @@ class _Recurrence(torch.autograd.Function):
         by_reset = torch.ops.aten.sigmoid_backward(by_candidate * echo, reset)
         by_update = torch.ops.aten.sigmoid_backward(before - candidate, update)
         slopes = torch.stack([by_reset, by_update, by_candidate * reset], 2)
-        totals = _carry_back(d_states, slopes, update, weight, offsets, ctx.steps)
+        totals = _carry_back[ctx.backend](d_states, slopes, update, weight, offsets, ctx.steps)[0]
         d_echo = slopes.mul_(totals[:, :, None])
         d_bias, d_gates = d_echo.sum(0).flatten(1), d_echo.to(weight.dtype)
         before = before.to(weight.dtype)
         d_weight = torch.stack([d_gates[:, s].flatten(1).T @ before[:, s] for s in range(2)])
         d_gates[:, :, 2] = by_candidate.mul_(totals)
-        return d_gates.flatten(2), d_weight, d_bias, None, None
+        return d_gates.flatten(2), d_weight, d_bias, None, None, None

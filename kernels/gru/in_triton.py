@@ -1,5 +1,5 @@
 """The GRU's two passes over time in Triton: a launch a step, for both directions, with the gates
-fused into the product. Tensors are viewed as cells, one for each row and direction."""
+fused into the matmul. Tensors are viewed as cells, one for each row and direction."""
 
 from collections.abc import Callable
 from functools import partial
@@ -114,8 +114,10 @@ def states(
 
 
 def carry_back(
-    totals: Tensor, slopes: Tensor, update: Tensor, weight: Tensor, offsets: Tensor, steps: int
-) -> None:
+    d_states: Tensor, slopes: Tensor, update: Tensor, weight: Tensor, offsets: Tensor, steps: int,
+    totals: Tensor,
+) -> None:  # fmt: skip
     launch = _launcher(carry_back_kernel, weight, offsets)
+    slopes, update = slopes.contiguous(), update.contiguous()
     for step in range(steps - 1, 0, -1):
         launch(totals, slopes, update, weight, offsets, step=step)

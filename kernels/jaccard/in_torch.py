@@ -1,13 +1,15 @@
-"""The two sums of the generalised Jaccard similarity on a CPU, in tiles that stay in its cache."""
+"""The two sums of the generalised Jaccard similarity, in PyTorch."""
 
 import torch
 from torch import Tensor
 
-_VALUES_PER_THREAD = 1 << 19
+_VALUES_PER_THREAD, _VALUES_ON_A_GPU = 1 << 19, 1 << 26
 
 
 def min_sums(first: Tensor, second: Tensor, out: Tensor) -> None:
-    pairs = max(1, _VALUES_PER_THREAD * torch.get_num_threads() // first.shape[1])
+    """A CPU's tiles stay in its cache. A GPU's are large, to save launches."""
+    values = _VALUES_PER_THREAD * torch.get_num_threads() if first.is_cpu else _VALUES_ON_A_GPU
+    pairs = max(1, values // first.shape[1])
     rows = min(len(first), 40)
     columns = max(1, pairs // rows)
     tile = first.new_empty(rows, columns, first.shape[1])
@@ -19,7 +21,8 @@ def min_sums(first: Tensor, second: Tensor, out: Tensor) -> None:
 
 def step_sums(first: Tensor, second: Tensor, weights: Tensor, out: Tensor) -> None:
     """The step is (1 - sign(a - b)) / 2, and the L1 distance's gradient sums those signs."""
-    for some, own, sums in zip(*(rows.split(4) for rows in (first, weights, out)), strict=True):
+    rows = 4 if first.is_cpu else max(1, _VALUES_ON_A_GPU // second.numel())
+    for some, own, sums in zip(*(part.split(rows) for part in (first, weights, out)), strict=True):
         signs = torch.ops.aten._cdist_backward(own, some, second, 1.0, own)
         torch.sub(own.sum(1, keepdim=True), signs, out=sums)
     out.mul_(0.5)

@@ -1,4 +1,4 @@
-"""GCN aggregation in Triton. `gcn_torch` has the same steps, in readable form."""
+"""GCN aggregation in Triton. `__init__.py` explains the algebra."""
 
 from typing import Any
 
@@ -189,8 +189,8 @@ def row_config(width: int) -> dict[str, int]:
     return {"COLUMNS": columns, "num_warps": min(16, max(2, columns // 256))}
 
 
-def product_config(dtype: torch.dtype, products: int = 1) -> dict[str, int]:
-    if dtype.itemsize == 2 and products > 1:
+def matmul_config(dtype: torch.dtype, matmuls: int = 1) -> dict[str, int]:
+    if dtype.itemsize == 2 and matmuls > 1:
         return {"BLOCK": 64, "STEP": 32, "num_warps": 4, "num_stages": 3}
     if dtype.itemsize == 2:
         return {"BLOCK": 128, "STEP": 32, "num_warps": 8, "num_stages": 3}
@@ -228,20 +228,20 @@ def feature_gradient(
     )  # fmt: skip
 
 
-def pool(factors: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
-    config, splits = product_config(values.dtype), triton.cdiv(len(values), _ROWS_PER_SPLIT)
+def pool(factors: Tensor, values: Tensor, gate: Tensor | None, out: Tensor) -> None:
+    config, splits = matmul_config(values.dtype), triton.cdiv(len(values), _ROWS_PER_SPLIT)
     parts = values.new_empty(splits, factors.shape[1], values.shape[1], dtype=torch.float32)
     pool_kernel[*_grid(config, *parts.shape[1:]), splits](
         factors, values, values if gate is None else gate, parts, len(values), *parts.shape[1:],
         GATED=gate is not None, SPLIT=_ROWS_PER_SPLIT, **config,
     )  # fmt: skip
-    return parts.sum(0)
+    torch.sum(parts, 0, out=out)
 
 
 def spread(
     factors: Tensor, pooled: Tensor, values: Tensor, gate: Tensor | None, relu: bool, out: Tensor
 ) -> None:
-    config = product_config(values.dtype)
+    config = matmul_config(values.dtype)
     spread_kernel[_grid(config, *out.shape)](
         factors, pooled, values, values if gate is None else gate, out, len(out), *pooled.shape,
         GATED=gate is not None, RELU=relu, **config,
@@ -249,14 +249,10 @@ def spread(
 
 
 def factor_gradient(
-    values: Tensor,
-    pooled: Tensor,
-    d_out: Tensor,
-    gate: Tensor | None,
-    d_pooled: Tensor,
+    values: Tensor, pooled: Tensor, d_out: Tensor, gate: Tensor | None, d_pooled: Tensor,
     out: Tensor,
-) -> None:
-    config = product_config(values.dtype, products=2)
+) -> None:  # fmt: skip
+    config = matmul_config(values.dtype, matmuls=2)
     factor_gradient_kernel[_grid(config, *out.shape)](
         values, pooled, d_out, d_out if gate is None else gate, d_pooled, out, len(out),
         *pooled.shape, GATED=gate is not None, **config,
