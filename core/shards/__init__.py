@@ -6,9 +6,12 @@ in the index. `NAME.json` is written after it and so marks it complete.
 
 import io
 import tarfile
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +26,10 @@ from crossreel.core.shards.local_cache import LocalCache
 _REMEDY = "Restore it from a copy, or delete it and its .json index and make it again."
 INDEX = storage.Format("crossreel shard index", 1, _REMEDY)
 _BLOCK = tarfile.BLOCKSIZE
-_REMOTE_READERS = 16
+_REMOTE_READERS = 64
+# An object store takes about as long to answer as to send this much, so neighbours travel together.
+_SPAN_BYTES = 2 << 20
+_AHEAD_BYTES = 256 << 20
 
 
 @dataclass
@@ -98,6 +104,14 @@ def _split_record(record: bytes) -> dict[str, memoryview]:
     return fields
 
 
+@dataclass(eq=False)
+class _Span:
+    """Neighbouring samples, which one request can fetch."""
+
+    ids: list[str]
+    fetching: threading.Lock = field(default_factory=threading.Lock)
+
+
 class ShardSet:
     """Samples of some shards, by id. Every read is checked against its checksum."""
 
@@ -113,6 +127,15 @@ class ShardSet:
             self.skipped |= index["skipped"]
             self.ids_by_shard[shard] = [row[0] for row in index["samples"]]
             self.entries |= {row[0]: Entry(shard, *row[1:]) for row in index["samples"]}
+        self._spans: dict[str, _Span] = {}
+        if self._cache:
+            for ids in self.ids_by_shard.values():
+                for _, neighbours in groupby(ids, lambda i: self.entries[i].offset // _SPAN_BYTES):
+                    span = _Span(list(neighbours))
+                    self._spans |= dict.fromkeys(span.ids, span)
+            # Neighbours that nobody asked for yet are worth fetching only if they will be kept.
+            size = sum(entry.size for entry in self.entries.values())
+            self._fetches_whole_spans = size < self._cache.capacity / 2
 
     def fingerprint(self, ids: Iterable[str] | None = None) -> str:
         """A digest of the content of the given samples (default: all), wherever they lie."""
@@ -120,29 +143,63 @@ class ShardSet:
         return storage.digest_of([(id_, self.entries[id_].checksum) for id_ in chosen])
 
     def read(self, id_: str) -> dict[str, memoryview]:
+        if self._cache:
+            return self._read_neighbours([id_])[0]
         entry = self.entries[id_]
-        record = self._cache.get(entry.checksum) if self._cache else None
-        if record is None:
-            record = storage.read_range(entry.shard, entry.offset, entry.size)
-            if storage.digest(record) != entry.checksum:
-                raise UserError(f"{entry.shard} is damaged: '{id_}' fails its checksum. {_REMEDY}")
-            if self._cache:
-                self._cache.put(entry.checksum, record)
-        return _split_record(record)
+        return self._checked(id_, storage.read_range(entry.shard, entry.offset, entry.size))
+
+    def read_ahead(self, ids: Sequence[str]) -> Iterator[dict[str, memoryview]]:
+        """`read` for each, in order. From an object store, many requests are under way at once,
+        and neighbours in a shard share one."""
+        if not self._cache:
+            yield from map(self.read, ids)
+            return
+        groups = [list(group) for _, group in groupby(ids, self._spans.__getitem__)]
+        largest = max((sum(self.entries[id_].size for id_ in own) for own in groups), default=0)
+        readers = min(_REMOTE_READERS, 1 + _AHEAD_BYTES // (1 + largest))
+        for samples in map_ahead(self._read_neighbours, groups, readers, ahead=readers):
+            yield from samples
 
     def read_arrays(self, ids: Sequence[str]) -> list[dict[str, np.ndarray]]:
         """The .npy fields of several samples, as read-only arrays."""
         distinct = list(dict.fromkeys(ids))
-        records = (
-            map_ahead(self.read, distinct, _REMOTE_READERS)
-            if self._remote
-            else map(self.read, distinct)
-        )
+        if self._cache:
+            distinct.sort(key=lambda id_: self._spans[id_].ids[0])
         arrays = {
             id_: {name.removesuffix(".npy"): _view_npy(npy) for name, npy in fields.items()}
-            for id_, fields in zip(distinct, records, strict=True)
+            for id_, fields in zip(distinct, self.read_ahead(distinct), strict=True)
         }
         return [arrays[id_] for id_ in ids]
+
+    def _read_neighbours(self, ids: list[str]) -> list[dict[str, memoryview]]:
+        """Samples of one span, from the local cache or by one request."""
+        assert self._cache
+        span, whole = self._spans[ids[0]], self._fetches_whole_spans
+        with span.fetching if whole else nullcontext():  # or two threads would fetch it twice
+            kept = {id_: self._cache.get(self.entries[id_].checksum) for id_ in ids}
+            missing = [id_ for id_ in ids if kept[id_] is None]
+            fetched = self._fetch(span.ids if whole else missing) if missing else {}
+        return [
+            self._checked(id_, fetched[id_]) if (own := kept[id_]) is None else _split_record(own)
+            for id_ in ids
+        ]
+
+    def _fetch(self, ids: list[str]) -> dict[str, bytes]:
+        assert self._cache
+        entries = {id_: self.entries[id_] for id_ in ids}
+        start = min(entry.offset for entry in entries.values())
+        end = max(entry.offset + entry.size for entry in entries.values())
+        content, records = storage.read_range(entries[ids[0]].shard, start, end - start), {}
+        for id_, entry in entries.items():
+            records[id_] = content[entry.offset - start : entry.offset - start + entry.size]
+            self._cache.put(entry.checksum, records[id_])  # which checks it when it is read
+        return records
+
+    def _checked(self, id_: str, record: bytes) -> dict[str, memoryview]:
+        entry = self.entries[id_]
+        if storage.digest(record) != entry.checksum:
+            raise UserError(f"{entry.shard} is damaged: '{id_}' fails its checksum. {_REMEDY}")
+        return _split_record(record)
 
 
 def _read_index(shard: Location) -> dict[str, Any]:

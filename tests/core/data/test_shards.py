@@ -1,3 +1,7 @@
+import threading
+import time
+import uuid
+
 import numpy as np
 import pytest
 import webdataset
@@ -8,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 from crossreel import UserError
 from crossreel.core.data.batch_plan import BatchPlan
 from crossreel.core.runtime import storage
-from crossreel.core.shards import Sample, ShardSet, array_sample, write_shard
+from crossreel.core.shards import Sample, ShardSet, array_sample, write_shard, write_shards
 from crossreel.core.shards.local_cache import LocalCache
 
 fields = st.dictionaries(
@@ -59,6 +63,56 @@ def test_damage_is_named(tmp_path):
     index.write_text(index.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(UserError, match="Upgrade"):
         ShardSet([shard])
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """An object store that takes 30 ms to answer a read, and notes how many are under way."""
+    read_range, waiting = storage.read_range, set()
+
+    def slowly(*arguments):
+        waiting.add(threading.get_ident())
+        at_once.append(len(waiting))
+        time.sleep(0.03)
+        waiting.remove(threading.get_ident())
+        return read_range(*arguments)
+
+    at_once, folder = [], storage.locate(f"memory://{uuid.uuid4().hex}")
+    monkeypatch.setattr(storage, "read_range", slowly)
+    samples = (array_sample(str(n), {"x": np.full(2000, n)}) for n in range(1200))
+    yield write_shards(folder, samples, per_shard=200).shards, at_once
+    storage.remove(folder)
+
+
+def test_a_pass_over_an_object_store_reads_neighbours_together_and_ahead(store, tmp_path):
+    shards, at_once = store
+    stored = ShardSet(shards, LocalCache(0, tmp_path))
+    values = [sample["x.npy"][-8:].cast("q")[0] for sample in stored.read_ahead([*stored.entries])]
+    assert values == list(range(1200))
+    assert len(at_once) == 12 and max(at_once) > 1
+
+
+@pytest.mark.parametrize("gigabytes", [0, 1])
+def test_a_shuffled_epoch_fetches_each_span_once_if_it_can_be_kept(store, tmp_path, gigabytes):
+    shards, at_once = store
+    stored = ShardSet(shards, LocalCache(gigabytes, tmp_path))
+    batches = np.random.default_rng(0).permutation(1200).reshape(12, 100)
+    for batch in [*batches, [7, 3, 7]]:
+        arrays = stored.read_arrays([*map(str, batch)])
+        assert [sample["x"][0] for sample in arrays] == list(batch)
+    assert len(at_once) == 12 if gigabytes else len(at_once) <= 12 * 12 + 1
+
+
+def test_damage_in_an_object_store_is_named_and_spares_its_neighbours(store, tmp_path):
+    shards, _ = store
+    whole = shards[0].read_bytes()
+    shards[0].write_bytes(whole[:1000] + b"x" + whole[1001:])
+    stored = ShardSet(shards, LocalCache(1, tmp_path))
+    assert stored.read_arrays(["1"])[0]["x"][0] == 1
+    with pytest.raises(UserError, match="'0' fails its checksum"):
+        stored.read("0")
+    shards[0].write_bytes(whole)
+    assert stored.read_arrays(["0"])[0]["x"].sum() == 0
 
 
 def test_local_cache_stays_within_its_size(tmp_path):
