@@ -82,7 +82,8 @@ class Operation:
         def results(function: Callable[..., Tensor], wanted: torch.dtype) -> list[Tensor]:
             leaves = [tensor.to(device, wanted).requires_grad_() for tensor in inputs]
             output = function(*leaves)
-            return [output.detach(), *torch.autograd.grad(output.square().sum(), leaves)]
+            upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+            return [output.detach(), *torch.autograd.grad(output, leaves, upstream.to(output))]
 
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # a new thread would otherwise open GPU 0

@@ -63,9 +63,10 @@ def reference(features: Tensor, labels: Tensor, alpha: float) -> Tensor:
 
 def _example(device: torch.device) -> Example:
     labels = (torch.arange(150 * 9, device=device) % 7 < 2).view(150, 9)
+    signs = 1 - 2 * (torch.arange(48, device=device) % 2)  # keeps rounding from flipping a ReLU
     return Example(
-        lambda backend, h, x: Graph(h, labels, 0.5, backend=backend).aggregate(x, relu=True),
-        lambda h, x: (reference(h, labels, 0.5) @ x).relu(),
+        lambda backend, h, x: Graph(h, labels, 0.5, None, backend).aggregate(signs * x, relu=True),
+        lambda h, x: (reference(h, labels, 0.5) @ (signs * x)).relu(),
         [(150, 64), (150, 48)],
     )
 
