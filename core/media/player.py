@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import av
 from av.audio.stream import AudioStream
@@ -91,46 +91,45 @@ class Player:
 
     def packets(self, *streams: Stream, near: float = 0.0) -> Iterator[Packet]:
         """Packets from about `near` seconds on. Less `offset`, their stamps are the player's."""
-        marks = self.joins() if near > 0 or streams != (self.video,) else []
-        mark = _Mark(0.0, 0, 0.0)
+        finds_own_joins = near <= 0 and streams == (self.video,)
+        marks = [] if finds_own_joins else self.joins()
         for stream in self.container.streams:
             stream.discard = Discard.default if stream in streams else Discard.all
+        byte = 0
         if near > 0 and marks:
-            mark = marks[max(bisect_right(marks, near, key=lambda m: m.seconds) - 1, 0)]
-            self.container.seek(mark.byte, unsupported_byte_offset=True)
+            byte = marks[max(bisect_right(marks, near, key=lambda m: m.seconds) - 1, 0)].byte
+            self.container.seek(byte, unsupported_byte_offset=True)
         elif near > 0:
             with suppress(av.FFmpegError):  # a file with no index is read from its start
                 stamp = int((near + self.offset) / self.video.time_base)
                 self.container.seek(stamp, stream=self.video)
         packets = (packet for packet in self.container.demux(*streams) if packet.size)
-        if self.can_be_joined and (marks or (near <= 0 and streams == (self.video,))):
-            return self._across_joins(packets, mark, {known.shift for known in marks})
+        if marks or (self.can_be_joined and finds_own_joins):
+            return self._across_joins(packets, marks, byte)
         return packets
 
     def _across_joins(
-        self, packets: Iterator[Packet], start: _Mark, known_shifts: set[float]
+        self, packets: Iterator[Packet], marks: list[_Mark], byte: int
     ) -> Iterator[Packet]:
-        """Restamps each part to follow the last. The picture alone decides the shifts: where they
-        are known, every stream takes the nearest of them, so that sound stays in step."""
-        end = start.seconds + self.offset
-        shifts: dict[int, float] = {}
-        previous: dict[int, float] = {}
+        """Restamps each part to follow the last. The picture alone decides the shifts, and other
+        streams take theirs from its marks, so that sound stays in step."""
+        end = 0.0
+        latest: dict[int, tuple[float, float]] = {}
         for packet in packets:
-            stamp, index = _decoding_stamp(packet), packet.stream_index
-            if stamp is None:
+            byte = packet.pos or byte
+            if (stamp := _decoding_stamp(packet)) is None:
                 yield packet
                 continue
-            tick = float(packet.time_base)
-            own, shown = stamp * tick, (stamp if packet.pts is None else packet.pts) * tick
-            is_first = index not in previous
-            if is_first or not _STEP_BACK <= own - previous[index] <= _STEP_ON:
-                gap = start.shift if is_first and not known_shifts else end - shown
-                shifts[index] = min(known_shifts or [gap], key=lambda shift: abs(shift - gap))
-            previous[index], shift = own, shifts[index]
-            length = (packet.duration or 0) * tick or self.frame_seconds
-            end = max(end, shown + shift + length)
-            packet.opaque = shift
+            stream, tick = packet.stream, float(packet.time_base)
+            own = self.seconds(stamp, stream)
+            shown = own if packet.pts is None else self.seconds(packet.pts, stream)
+            previous, shift = latest.get(stream.index, (math.inf if marks else own, 0.0))
+            if not _STEP_BACK <= own - previous <= _STEP_ON:
+                shift = _shift_near(marks, byte, own) if marks else end - shown
+            latest[stream.index] = own, shift
+            end = max(end, shown + shift + ((packet.duration or 0) * tick or self.frame_seconds))
             if shift:
+                packet.opaque = shift
                 packet.dts = stamp + round(shift / tick)
                 packet.pts = None if packet.pts is None else packet.pts + round(shift / tick)
             yield packet
@@ -194,6 +193,13 @@ class _PictureDecoder:
             yield time, frame
 
 
+def _shift_near(marks: list[_Mark], byte: int, own_seconds: float) -> float:
+    """A part's sound may come before its first picture, so the next mark is a candidate too."""
+    after = bisect_right(marks, byte, key=lambda mark: mark.byte)
+    around = marks[max(after - 1, 0) : after + 1]
+    return min(around, key=lambda mark: abs(own_seconds + mark.shift - mark.seconds)).shift
+
+
 def not_default(stream: Stream) -> bool:
     return not stream.disposition & Disposition.default
 
@@ -233,7 +239,9 @@ def _from_keyframe(
     """Drops the pictures before the first keyframe, and gives up if that comes after `start`."""
     for packet in () if at_beginning else packets:
         if packet.stream is player.video:
-            if player.seconds(_decoding_stamp(packet) or 0, player.video) > start + EPSILON:
+            if (stamp := _decoding_stamp(packet)) is None and player.can_be_joined:
+                continue
+            if player.seconds(stamp or 0, player.video) > start + EPSILON:
                 return
             if packet.is_keyframe:
                 yield packet
@@ -250,8 +258,8 @@ def _find_joins(path: Path, size: int, modified: int) -> list[_Mark]:
     marks: list[_Mark] = []
     with open_video(path) as player:
         for packet in player.packets(player.video):
-            if packet.pos is not None and isinstance(shift := packet.opaque, float):
-                time = player.seconds(_decoding_stamp(packet) or 0, player.video)
+            if packet.pos is not None and (stamp := _decoding_stamp(packet)) is not None:
+                time, shift = player.seconds(stamp, player.video), cast(float, packet.opaque or 0)
                 if not marks or shift != marks[-1].shift or time >= marks[-1].seconds + 1:
                     marks.append(_Mark(time, packet.pos, shift))
     return marks if any(mark.shift for mark in marks) else []
@@ -267,8 +275,9 @@ def _looks_continuous(path: Path, size: int) -> bool:
             stamp = next((stamp for stamp in stamps if stamp is not None), None)
             return byte, math.nan if stamp is None else player.seconds(stamp, player.video)
 
-        # Probes close in on the end, where the last ones find no whole picture.
-        places = [size * n // 32 for n in range(32)] + [size - (size >> n) for n in range(6, 16)]
+        # Probes close in on both ends, where a short part may lie.
+        edges = [size >> n for n in range(6, 16)]
+        places = sorted([*range(0, size, size // 32), *edges, *(size - edge for edge in edges)])
         spans = list(pairwise(p for p in map(probe, places) if not math.isnan(p[1])))
         while spans:
             left, right = spans.pop()

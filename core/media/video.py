@@ -168,6 +168,7 @@ def _decode_needed(
         if player.may_code_fields:
             # A packet may be either half of a frame, which then has the first half's stamp.
             first_field_of = by_stamp(-1)
+            needed |= _needed_packets(timeline, (packets - 1).clip(0))
             needed[np.minimum(packets + 1, len(needed) - 1)] = True
         ends_run = needed & ~np.append(needed[1:], False)
         last = np.flatnonzero(needed)[-1]
