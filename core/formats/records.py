@@ -1,0 +1,193 @@
+"""Any annotation file as flat records: a table, nested JSON, or lines of text."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from crossreel.core.formats import tables, text_files
+from crossreel.core.formats.columns import KEY, Columns, Plan, plain
+from crossreel.core.formats.splits import split_named
+from crossreel.core.formats.tables import Rows
+from crossreel.core.runtime.errors import UserError
+from crossreel.core.runtime.progress import say, say_some
+from crossreel.core.runtime.text import memory_bytes, read_text
+
+_BYTES_PER_ROW = 1500  # about twice what a row takes, to leave room for the work that follows
+_LINES = {
+    "VIDEO START END##sentence": r"(?P<file>.+?)\s+(?P<start>\S+)\s+(?P<end>\S+?)\s*##(?P<text>.*)",
+    "NAME#enc#NUMBER sentence": r"(?P<file>[^\s#,;]+)#(?:[^\s#]+#)?\d+\s+(?P<text>.*)",
+    "VIDEO_START_END sentence": r"(?P<file>[\w-]{11}_\d+_\d+)\s+(?P<text>.*)",
+}
+_NESTS = frozenset(
+    [
+        "database",
+        "data",
+        "videos",
+        "images",
+        "clips",
+        "annotations",
+        "language_queries",
+        "sentences",
+        "captions",
+        "descs",
+        "queries",
+        "segments",
+        "events",
+        "moments",
+    ]
+)
+# A list of texts, the list that it refers to, their two keys, and what the texts take from it.
+_JOINS = [
+    ("sentences", "videos", "video_id", "video_id", ("split",)),  # MSR-VTT
+    ("annotations", "images", "image_id", "id", ("file_name", "split")),  # COCO
+]
+# Ego4D gives a clip's own times under the names of a query's.
+_INHERITS_ONLY = {"language_queries": ("video_uid", "clip_uid", "split")}
+
+
+class Records:
+    """Yields (place, fields, plan) for each row of a file."""
+
+    def __init__(self, path: Path, columns: Columns) -> None:
+        self.path, self._columns = path, columns
+        self._suffix = path.suffix.lower()
+        self._text, self.line_form, self._delimiter, self._above = "", "", "", 0
+        self.is_table = self._suffix in (".xlsx", ".xlsm")
+        if not self.is_table and self._suffix != ".parquet":
+            self._text = read_text(path)
+            if self._text.strip() and not text_files.is_json(path, self._text):
+                self._recognise()
+
+    def _recognise(self) -> None:
+        first = re.search(r"^[^\S\n]*([^\s#].{0,2000})", self._text, re.MULTILINE)
+        forms = [form for form in _LINES if first and re.fullmatch(_LINES[form], first[1])]
+        try:
+            self._delimiter, self._above = tables.find_header(self.path, self._text, self._columns)
+            self.is_table = True
+        except UserError:
+            if not forms and not (first and "##" in first[1]):
+                raise
+            self.line_form = [*forms, *_LINES][0]
+
+    def _rows(self) -> Rows:
+        if self._delimiter:
+            yield from tables.csv_rows(self.path, self._text, self._delimiter, self._above)
+        elif self.is_table:
+            yield from tables.excel_rows(self.path, self._columns)
+        elif self.line_form:
+            yield from self._lines()
+        else:
+            values = text_files.json_values(self.path, self._text)
+            if self._suffix == ".parquet":
+                values = tables.parquet_rows(self.path)
+            for place, value in values:
+                try:
+                    yield from self._flatten(place, value, {})
+                except RecursionError as error:
+                    raise UserError(f"{place}: nested too deeply. Flatten it.") from error
+
+    def _lines(self) -> Rows:
+        pattern = re.compile(_LINES[self.line_form])
+        for place, line in text_files.numbered_lines(self.path, self._text):
+            if match := pattern.fullmatch(line):
+                yield place, match.groupdict()
+            elif not line.startswith("#"):
+                raise UserError(f"{place}: a part is missing. Expected '{self.line_form}'.")
+
+    def _holds_text(self, value: Any) -> bool:
+        if isinstance(value, list):
+            return bool(value) and self._holds_text(value[0])
+        return isinstance(value, dict) and any(
+            self._columns.is_text(key) or self._holds_text(inner) for key, inner in value.items()
+        )
+
+    def _flatten(self, place: str, value: Any, outer: dict[str, Any]) -> Rows:
+        """The innermost objects that hold text, each with the fields of those around it."""
+        if not isinstance(value, dict):
+            raise UserError(f"{place}: expected an object with named fields, not {value!r:.40}.")
+        is_text = self._columns.is_text
+        nested = {key: inner for key, inner in value.items() if _is_nested(inner)}
+        has_text = any(is_text(key) for key in value if key not in nested)
+        nests = [k for k in nested if k in _NESTS and (not has_text or self._holds_text(value[k]))]
+        if not nests and not has_text:
+            nests = [key for key in nested if self._holds_text(value[key])]
+        if not nests:
+            if has_text or not any(value[key] in ([], {}) for key in _NESTS & value.keys()):
+                yield place, outer | value
+            return
+        for texts, listed, reference, id_, taken in _JOINS:
+            if texts in nested and listed in nested and not self._holds_text(value[listed]):
+                with text_files.reading(place, f"{listed} with {id_}, {texts} with {reference}"):
+                    facts = {v[id_]: {k: v[k] for k in taken if k in v} for v in value[listed]}
+                    rows = [facts.get(row[reference], {}) | row for row in value[texts]]
+                yield from self._flatten(place, {texts: rows}, outer)
+                return
+        outer = outer | {k: v for k, v in value.items() if k not in nested and not is_text(k)}
+        by_name = all(isinstance(inner, dict | list) for inner in value.values())
+        by_name = by_name and not _NESTS.issuperset(nests)
+        place = place if outer else place.removesuffix(", line 1")
+        for key in value if by_name else nests:
+            own = {k: outer[k] for k in _INHERITS_ONLY.get(key, outer) if k in outer}
+            inner = value[key]
+            is_row = isinstance(inner, dict) and any(map(is_text, inner))
+            if key not in _NESTS and split_named(key) and not is_row:
+                own["split"] = key
+            elif by_name:
+                own[KEY] = key
+            if isinstance(inner, dict):
+                yield from self._flatten(f"{place}, {key}", inner, own)
+            else:
+                for number, item in enumerate(inner, 1):
+                    yield from self._flatten(f"{place}, {key} {number}", item, own)
+
+    def __iter__(self) -> Iterator[tuple[str, dict[str, Any], Plan]]:
+        columns, text = self._columns, self._columns.schema.text
+        most, left_out = memory_bytes() // _BYTES_PER_ROW, []
+        headings: tuple[str, ...] | None = None
+        unused: dict[str, None] = {}
+        for count, (place, row) in enumerate(self._rows()):
+            if count == most:
+                raise UserError(f"{self.path}: over {most:,} rows do not fit in memory. Split it.")
+            if headings != (headings := tuple(row)):
+                plan = columns.plan(headings)
+                layout = columns.schema.layouts.get(plan.layout)
+                fault = columns.missing(headings) or plan.fault
+                columns.saw(headings)
+                unused |= dict.fromkeys(plan.unused)
+            fields = plan.fields(row)
+            if layout and (
+                (layout.has_blanks and not str(fields.get(text) or "").strip())
+                or (layout.only and _cell(row, layout.only[0]) != layout.only[1])
+            ):
+                left_out.append(place)
+            elif fault:
+                raise UserError(f"{place}: {fault}")
+            else:
+                yield place, fields, plan
+        say_some("Rows with no text, or in another language, left out", left_out)
+        if unused and self.is_table:
+            say(f"{self.path}: columns not used: {', '.join(unused)}.")
+
+    @cached_property
+    def decimal_comma(self) -> bool:
+        """Whether the table writes 1,5 for one and a half. This takes a pass of its own."""
+        if not self.is_table:
+            return False
+        times = (
+            time
+            for _, row in self._rows()
+            for name in ("start", "end")
+            for heading in self._columns.plan(row).headings.get(name, [])
+            if isinstance(time := row[heading], str)
+        )
+        return text_files.uses_decimal_commas(times, self._delimiter)
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, list) and value else value, dict)
+
+
+def _cell(row: dict[str, Any], heading: str) -> Any:
+    return next(value for key, value in row.items() if plain(key) == heading)
