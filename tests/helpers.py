@@ -1,22 +1,31 @@
 """Small real data sets, and ways to run and compare training."""
 
+import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 
+import crossreel
 from crossreel.core.inference.saved_model import SavedModel
 from crossreel.core.runtime import settings
+from crossreel.core.runtime.errors import Stopped
 from crossreel.trainers.engine.checkpoints import Checkpoints
+from crossreel.trainers.engine.deepspeed_engine import Engine
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 _EXACT = {
     "epochs": 2,
+    "keep_untrained": False,  # so that the saved model is a trained one
     "engine.precision": "fp32",
     "features.precision": "fp32",
     "optimizer.lr": 3e-3,
@@ -52,6 +61,28 @@ def command(*arguments, **options):
     return subprocess.run(
         [BIN / "crossreel", *map(str, arguments)], capture_output=True, text=True, **options
     )
+
+
+@contextmanager
+def at_step(monkeypatch, number, action):
+    """Call `action` during that step of the next launch."""
+    step, calls = Engine.step, itertools.count(1)
+
+    def counted(engine, batches, rates):
+        if rates.head and next(calls) == number:
+            action()
+        return step(engine, batches, rates)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "step", counted)
+        yield
+
+
+def interrupted(monkeypatch, kind, options, after_steps):
+    """Train until Ctrl-C is pressed during the given step."""
+    press = partial(os.kill, os.getpid(), signal.SIGINT)
+    with at_step(monkeypatch, after_steps, press), pytest.raises(Stopped, match="--resume"):
+        crossreel.train(kind, **options)
 
 
 def last_checkpoint(run):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 import subprocess
 import sys
 
@@ -9,8 +10,11 @@ import pytest
 import crossreel
 from crossreel.cli import main
 from crossreel.core.formats.annotations import read_queries
+from crossreel.core.inference.saved_model import SavedModel
 from crossreel.core.metrics.evaluate import score
 from crossreel.core.runtime import settings
+from crossreel.core.runtime.flags import Parser
+from crossreel.trainers.engine.task import task_type
 from crossreel.trainers.vmrnet import VMRNetConfig
 from tests.helpers import ROOT, flags
 
@@ -69,6 +73,10 @@ def test_config_mistakes_are_named(text, message):
         ("train vmrnet --epoch 3", "Did you mean 'epochs'"),
         ("train vmrnet --data absent", "crossreel prepare moments"),
         ("train icca --config absent.yaml", "absent.yaml"),
+        ("train vmrnet --data A --data=B", "--data is given twice"),
+        ("search index red --top 1 --top 2", "--top is given twice"),
+        ("train vmrnt", "Did you mean 'vmrnet'"),
+        ("find a.mp4 red --plugin absent.py", "absent.py does not exist"),
         ("evaluate --predictions p", "annotations"),
         ("find absent.mp4 red", "absent.mp4"),
         ("search absent red", "crossreel index"),
@@ -99,6 +107,56 @@ def test_help(words, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*words.split(), "--help"])
     assert f"crossreel {words}" in capsys.readouterr().out
+
+
+def test_a_repeated_flag_adds_to_a_list():
+    parser = Parser("crossreel")
+    parser.add_argument("--train", nargs="+", default=["usual"])
+    assert parser.parse(["--train", "a", "b", "--train=c"]) == {"train": ["a", "b", "c"]}
+
+
+def test_a_plugins_model_trains_and_pickles_by_value(tiny, tmp_path):
+    from ray import cloudpickle
+
+    (tmp_path / "mine.py").write_text(
+        "from crossreel.trainers.vmrnet import MomentTask\n"
+        "class Mine(MomentTask):\n"
+        "    name = 'mine'\n"
+        "    def score(self, metrics): return 1234.5\n"
+    )
+    options = flags(tiny("vmrnet", tmp_path / "run", epochs=1))
+    main(["train", "mine", *options, "--plugin", str(tmp_path / "mine.py")])
+    assert SavedModel.open(tmp_path / "run").facts["score"] == 1234.5
+    assert struct.pack(">d", 1234.5) in cloudpickle.dumps(task_type("mine"))
+
+
+def test_training_leaves_the_host_program_as_it_was(tiny, tmp_path):
+    program = """
+import ctypes, gc, json, logging, sys
+import numpy
+class Heap(ctypes.Structure):
+    _fields_ = [(f"field{n}", ctypes.c_size_t) for n in range(10)]
+def maps_large_blocks():
+    info = ctypes.CDLL(None).mallinfo2
+    info.restype = Heap
+    before, block = info().field4, numpy.empty(200 << 20, "uint8")
+    return info().field4 - before >= block.size
+def state():
+    root = logging.getLogger()
+    return root.level, root.handlers[:], root.manager.disable, gc.get_threshold(), gc.isenabled()
+logging.basicConfig(stream=sys.stdout, level="WARNING")
+before, options = state(), json.loads(sys.argv[1])
+import crossreel
+crossreel.train("icca", **options)
+print("silence", file=sys.stderr)
+logging.getLogger("crossreel").setLevel("ERROR")
+crossreel.train("icca", **options | {"resume": True, "student_epochs": 3})
+assert state() == before and maps_large_blocks() and "deepspeed" in sys.modules
+"""
+    options = json.dumps(tiny("icca", tmp_path), default=str)
+    done = subprocess.run([sys.executable, "-c", program, options], capture_output=True, text=True)
+    assert done.returncode == 0 and not done.stdout, done.stderr
+    assert "Teacher epoch 1/2" in done.stderr and done.stderr.endswith("silence\n")
 
 
 def run_and_list_imports(*arguments):

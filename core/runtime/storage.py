@@ -3,32 +3,41 @@
 import json
 import os
 import random
+import re
 import shutil
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
+import fsspec
 import xxhash
 from upath import UPath
 
 from crossreel.core.runtime.errors import UserError, first_line, require
+from crossreel.core.runtime.progress import logger
 
 Location: TypeAlias = UPath | Path
 Result = TypeVar("Result")
 
 OUTAGE_SECONDS = 300
 LOCK = ".lock"
-_PERMANENT = (FileNotFoundError, PermissionError, UserError, ValueError, TypeError)
+_PERMANENT = (FileNotFoundError, UserError, ValueError, TypeError)
+# By name, since the stores' packages are optional: botocore's, then google-auth's.
+_NO_CREDENTIALS = re.compile("Credential|ProfileNotFound|SSO|TokenRetrieval")
 
 
 def locate(name: str | Location) -> Location:
     """An absolute path or an fsspec URL, which means the same in every working directory."""
     try:
         path = UPath(name)
+        if path.protocol in ("s3", "s3a") and "config_kwargs" not in path.storage_options:
+            own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            path = UPath(path, config_kwargs={"max_pool_connections": 256} | own)  # s3fs gives 10
         return Path(path).expanduser().resolve() if isinstance(path, Path) else path
     except (ImportError, ValueError) as error:
         raise UserError(
@@ -88,11 +97,20 @@ def _attempt(path: Location, action: Callable[[], Result], patience: float = 0) 
         except _PERMANENT:
             raise
         except Exception as error:
+            cause = first_line(error)
+            if isinstance(error, PermissionError) or _NO_CREDENTIALS.search(type(error).__name__):
+                remedy = "Give every node credentials for this store."
+                raise UserError(f"{path}: {cause}. {remedy}") from error
             if time.monotonic() > deadline:
-                cause = first_line(error)
                 raise UserError(f"{path}: the store did not answer ({cause}). Check it.") from error
+            _warn_of_outage(path.anchor, minute=int(time.monotonic() / 60))
         time.sleep(random.SystemRandom().uniform(0, pause))
         pause = min(2 * pause, 5)
+
+
+@cache
+def _warn_of_outage(store: str, minute: int) -> None:
+    logger.warning(f"{store} does not answer. Trying again for up to {OUTAGE_SECONDS} s.")
 
 
 def exists(path: Location) -> bool:

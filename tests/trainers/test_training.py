@@ -1,11 +1,11 @@
 """In-process training, on the real DeepSpeed engine."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -15,29 +15,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import crossreel
 from crossreel import UserError
 from crossreel.core.inference.saved_model import SavedModel
-from crossreel.core.runtime.errors import Stopped
+from crossreel.core.runtime import settings
 from crossreel.trainers.engine.config import OptimizerConfig
-from crossreel.trainers.engine.deepspeed_engine import Engine
 from crossreel.trainers.engine.schedule import learning_rate
-from tests.helpers import ROOT, assert_same_weights, flags, last_checkpoint, logged
+from crossreel.trainers.engine.task import task_type
+from tests.helpers import ROOT, assert_same_weights, flags, interrupted, last_checkpoint, logged
 
 KINDS = ["vmrnet", "icca", "dual_encoding"]
 DROPOUT = {"model__dropout": 0.2}
-
-
-def interrupted(monkeypatch, kind, options, after_steps):
-    """Train until Ctrl-C is pressed during the given step."""
-    step, calls = Engine.step, []
-
-    def counted(engine, batches, rate):
-        calls.append(rate)
-        if len(calls) == after_steps:
-            os.kill(os.getpid(), signal.SIGINT)
-        return step(engine, batches, rate)
-
-    with monkeypatch.context() as patch, pytest.raises(Stopped, match="--resume"):
-        patch.setattr(Engine, "step", counted)
-        crossreel.train(kind, **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -206,7 +191,7 @@ def test_unfrozen_layers_are_trained_saved_and_used(trained, sources):
         if name.startswith("vision.")
     }
     assert tuned and all(".layers.3." in name for name in tuned)
-    untouched = crossreel.Finder(backbone=sources / "backbone").encoder.backbone.model.vision_model
+    untouched = crossreel.Finder(backbone=sources / "backbone").encoder.vision.tower
     assert not torch.equal(
         tuned["vision.tower.encoder.layers.3.mlp.fc1.weight"],
         untouched.encoder.layers[3].mlp.fc1.weight,
@@ -291,9 +276,18 @@ def test_collapsed_embeddings_are_reported(tiny, sources, tmp_path, capsys):
 @pytest.mark.parametrize("recipe", sorted(path.name for path in (ROOT / "configs").iterdir()))
 def test_the_papers_recipes_train(tiny, tmp_path, recipe):
     kind = next(kind for kind in KINDS if recipe.startswith(kind))
-    assert crossreel.train(
-        kind, config=ROOT / "configs" / recipe, **tiny(kind, tmp_path, epochs=1)
-    )["test"]
+    wanted = settings.read_yaml(ROOT / "configs" / recipe)
+    options = tiny(kind, tmp_path, epochs=6, fps=None)
+    crossreel.train(kind, config=ROOT / "configs" / recipe, **options)
+    used = settings.read_yaml(tmp_path / "config.yaml")
+    recipe_only = {key: value for key, value in wanted.items() if key not in options}
+    config_type = task_type(kind).config_type
+    assert settings.build(config_type, [("", used), ("", recipe_only)], "") == settings.build(
+        config_type, [("", used)], ""
+    )
+    for _, rows in groupby(logged(tmp_path), key=lambda row: row["phase"]):
+        losses = [row["loss"] for row in rows if row["step"] % 4 == 0]
+        assert losses[-1] < 0.98 * losses[0], losses
 
 
 def test_plateau_halves_after_three_flat_epochs():

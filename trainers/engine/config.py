@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from crossreel.cluster.workers import ClusterConfig
 from crossreel.core.backbones.encoder import FeatureConfig
 from crossreel.core.backbones.files import DEFAULT_BACKBONE
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.hardware import Precision
+from crossreel.core.runtime.settings import added
+
+PLACEMENT = ("workers", "engine.", "checkpoint.", "cluster.", "features.cache", "tracker")
+"""The settings that decide where and how fast a run goes, and not what it learns."""
 
 
 @dataclass
@@ -18,7 +22,10 @@ class OptimizerConfig:
     Args:
         name: adam adds the decay to the gradient, as the papers do; adamw decouples it.
         lr: The peak learning rate.
-        weight_decay: Applies to all trained parameters.
+        backbone_lr: The peak rate of trained backbone layers, which always warm up. LoRA's
+            adapters take ten times this. With none, they follow `lr`.
+        weight_decay: Spares norms and biases.
+        decay_all: Decay norms and biases too.
         clip: The largest gradient norm; 0 for no clipping.
         epsilon: Adam's epsilon.
         schedule: cosine warms up, then falls to zero. plateau shrinks by 1% an epoch, and halves
@@ -27,7 +34,9 @@ class OptimizerConfig:
 
     name: Literal["adam", "adamw"] = "adamw"
     lr: float = 1e-3
+    backbone_lr: float | None = added(1e-5, before=None)
     weight_decay: float = 1e-4
+    decay_all: bool = added(False, before=True)
     clip: float = 1.0
     epsilon: float = 1e-8
     schedule: Literal["cosine", "constant", "plateau"] = "cosine"
@@ -35,6 +44,10 @@ class OptimizerConfig:
     def __post_init__(self) -> None:
         require(
             0 < self.lr < math.inf and self.epsilon > 0, "optimizer.lr and epsilon must be above 0."
+        )
+        require(
+            self.backbone_lr is None or 0 < self.backbone_lr < math.inf,
+            "optimizer.backbone_lr must be above 0.",
         )
         require(min(self.weight_decay, self.clip) >= 0, "Decay and clip cannot be negative.")
 
@@ -92,13 +105,17 @@ class RunConfig:
         data: Folder or URL made by `crossreel prepare`. Default: a small generated set.
         run: Folder or URL for the results. Default: a new folder under runs/.
         backbone: Hugging Face id or folder of the frozen model.
-        init_from: Start from the weights of this run or saved model.
+        init_from: Start from the weights, model settings and backbone of this run or model.
         workers: Processes to train on. Default: every GPU, or one.
         epochs: Passes over the training split. With none, the model decides from the data.
         batch_size: Samples a step, over all workers.
         seed: Decides the initial weights, the order of samples and dropout.
         fps: The rate, in frames a second, that the data must have. Default: any.
+        keep_untrained: Validate before the first step, and keep that model if no epoch beats it.
     """
+
+    architecture: ClassVar[tuple[str, ...]] = ("model.", "backbone", "features.", "tune")
+    """The settings that --init_from takes from its run."""
 
     data: str | None = None
     run: str | None = None
@@ -109,6 +126,7 @@ class RunConfig:
     batch_size: int = 32
     seed: int = 0
     fps: float | None = None
+    keep_untrained: bool = added(True, before=False)
     features: FeatureConfig = field(default_factory=FeatureConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
@@ -14,9 +15,13 @@ from torch import Tensor, nn
 from crossreel.core.inference.saved_model import learned_names
 from crossreel.core.runtime import hardware
 from crossreel.core.runtime.world import World
-from crossreel.trainers.engine.config import RunConfig
+from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
+from crossreel.trainers.engine.schedule import Rates
 
 Losses = Callable[[Any, Any], dict[str, Tensor]]
+BACKBONE = ("vision.", "backbone.")
+"""Where a model keeps pretrained layers."""
+_ADAPTER_RATE_FACTOR = 10
 _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
 
@@ -53,7 +58,12 @@ class Objective(nn.Module):
 
 class Engine:
     def __init__(
-        self, model: nn.Module, trains: str, losses: Losses, config: RunConfig, world: World
+        self,
+        model: nn.Module,
+        trains: str,
+        losses: Losses,
+        config: RunConfig,
+        world: World,
     ) -> None:
         self.world, self.zero, self.passes = world, config.engine.zero, config.engine.accumulation
         self.model = model.to(world.device).train()
@@ -71,11 +81,12 @@ class Engine:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in self.trained)
 
+        groups = _parameter_groups(self.trained, config.optimizer)
+        self._rate_of = [(group.pop("part"), group.pop("factor")) for group in groups]
         self.adam = torch.optim.Adam(
-            self.trained.values(),
+            groups,
             config.optimizer.lr,
             eps=config.optimizer.epsilon,
-            weight_decay=config.optimizer.weight_decay,
             decoupled_weight_decay=config.optimizer.name == "adamw",
             fused=True,
         )
@@ -95,10 +106,11 @@ class Engine:
     def _clip(self, largest_norm: float) -> None:
         nn.utils.clip_grad_norm_(self.trained.values(), largest_norm, foreach=True)
 
-    def step(self, batches: Sequence[Any], rate: float) -> dict[str, Tensor]:
+    def step(self, batches: Sequence[Any], rates: Rates) -> dict[str, Tensor]:
         """Update the weights. Returns this worker's part of each loss term, still on the device."""
-        for group in self._engine.optimizer.param_groups:
-            group["lr"] = rate
+        groups = self._engine.optimizer.param_groups
+        for group, (part, factor) in zip(groups, self._rate_of, strict=True):
+            group["lr"] = factor * getattr(rates, part)
         totals: dict[str, Tensor] = {}
         for batch in batches:
             loss, terms = self._engine(batch)
@@ -106,6 +118,9 @@ class Engine:
             self._engine.backward(loss * self.world.size, scale_wrt_gas=False)
             self._engine.step()
             totals = {name: totals.get(name, 0) + term for name, term in terms.items()}
+        if self.zero in (1, 2) and self._engine.global_steps == 1:
+            # DeepSpeed links Adam's state to the parameters when only the first group has any.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
         return totals
 
     def weights(self) -> dict[str, Tensor]:
@@ -130,7 +145,7 @@ class Engine:
     ) -> None:
         """Load Adam's state. It exists only after a step, so take one at rate zero."""
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        self.step(batches, rate=0.0)
+        self.step(batches, Rates(0.0, 0.0))
         self.model.load_state_dict(buffers, strict=False)
         for state in self.adam.state.values():
             if "step" in state:
@@ -155,6 +170,22 @@ class Engine:
         self._engine.destroy()
         # It keeps a copy of the process group, which the next run in this process would trip on.
         self._deepspeed.utils.groups._WORLD_GROUP = None
+
+
+def _parameter_groups(
+    trained: Mapping[str, nn.Parameter], config: OptimizerConfig
+) -> list[dict[str, Any]]:
+    groups = defaultdict(list)
+    for name, parameter in trained.items():
+        is_backbone = name.startswith(BACKBONE) and config.backbone_lr is not None
+        factor = _ADAPTER_RATE_FACTOR if is_backbone and "lora_" in name else 1
+        is_spared = parameter.ndim < 2 or "bias" in name.rpartition(".")[2]
+        decay = config.weight_decay if config.decay_all or not is_spared else 0.0
+        groups["backbone" if is_backbone else "head", factor, decay].append(parameter)
+    return [
+        {"params": parameters, "part": part, "factor": factor, "weight_decay": decay}
+        for (part, factor, decay), parameters in groups.items()
+    ]
 
 
 def _deepspeed_config(config: RunConfig) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Loss and throughput since the last logged step. Only `read` waits for the device."""
+"""Loss, throughput and where the time goes. Only `settle` waits for the device."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,59 +15,64 @@ from crossreel.trainers.engine.checkpoints import Position
 
 
 class Meter:
-    def __init__(self, world: World) -> None:
-        self.world, self.detail = world, ""
-        self.restart()
+    """Totals are kept in the position, so a resumed run logs every step once."""
 
-    def restart(self) -> None:
-        self.terms: dict[str, Tensor] = {}
-        self.steps, self.samples, self.flops, self.waited = 0, 0, 0.0, 0.0
-        self.started = time.perf_counter()
+    def __init__(self, world: World, position: Position, started: float) -> None:
+        self.world, self.position, self._lap_started = world, position, started
+        self._terms: dict[str, Tensor] = {}
+        self._counts: dict[str, float] = Counter()
+
+    def lap(self, activity: str) -> float:
+        """Put all the time since the last lap down to `activity`, so that none is in no row."""
+        seconds = time.perf_counter() - self._lap_started
+        self._lap_started += seconds
+        self.position.spend(activity, seconds)
+        return seconds
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self.waited += time.perf_counter() - started
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.started += time.perf_counter() - started
+        self._counts["waited"] += time.perf_counter() - started
 
     def add(self, terms: dict[str, Tensor], samples: int, flops: float) -> None:
-        self.terms = {name: self.terms.get(name, 0) + term for name, term in terms.items()}
-        self.steps, self.samples = self.steps + 1, self.samples + samples
-        self.flops += flops
+        self._terms = {name: self._terms.get(name, 0) + term for name, term in terms.items()}
+        for name, count in (("steps", 1), ("samples", samples), ("flops", flops)):
+            self._counts[name] += count
 
-    @staticmethod
-    def divergence(position: Position) -> str:
+    @property
+    def divergence(self) -> str:
         return (
-            f"The loss or the weights were no longer finite by step {position.step}, so nothing "
-            "more was saved. Lower optimizer.lr, and add --resume to go on from a checkpoint."
+            f"The loss or the weights were no longer finite by step {self.position.step}, so "
+            "nothing more was saved. Lower optimizer.lr, and add --resume to go on from a "
+            "checkpoint."
         )
 
-    def mean_terms(self, position: Position) -> dict[str, float]:
-        """Each loss term's mean over the steps. Raises on every worker if one is not finite."""
-        if not self.terms:
-            return {}
-        means = self.world.sum(torch.stack(list(self.terms.values())).float()) / self.steps
-        require(means.isfinite().all(), self.divergence(position))
-        return dict(zip(self.terms, means.tolist(), strict=True))
+    def settle(self) -> None:
+        """Total the latest steps over all workers. Raises on each if a loss is not finite."""
+        if not self._terms:
+            return
+        sums = self.world.sum(torch.stack(list(self._terms.values())).float())
+        require(sums.isfinite().all(), self.divergence)
+        totals = {f"loss/{name}": s for name, s in zip(self._terms, sums.tolist(), strict=True)}
+        waited = max(self.world.gather(self._counts["waited"]))
+        totals |= {**self._counts, "waited": waited, "seconds": self.lap("steps")}
+        self.position.spend("steps", -waited)
+        self.position.spend("waiting for data", waited)
+        for name, total in totals.items():
+            self.position.unlogged[name] = self.position.unlogged.get(name, 0) + total
+        self._terms, self._counts = {}, Counter()
 
-    def read(self, position: Position) -> dict[str, Any]:
-        terms = self.mean_terms(position)
-        seconds, waited = time.perf_counter() - self.started, max(self.world.gather(self.waited))
-        position.spend("steps", seconds - waited)
-        position.spend("waiting for data", waited)
-        self.detail = f"loss {sum(terms.values()):.4g}  {self.samples / seconds:.0f} samples/s"
+    def read(self) -> dict[str, Any]:
+        """Means over the settled steps that no line of the log covers yet."""
+        totals = self.position.unlogged
+        terms = {name: totals[name] / totals["steps"] for name in totals if "/" in name}
         return {
             "loss": sum(terms.values()),
-            **{f"loss/{name}": value for name, value in terms.items()},
-            "samples": self.samples,
-            "samples_per_second": self.samples / seconds,
-            "data_wait_fraction": waited / seconds,
-            "flops_per_second": self.flops / seconds,
+            **terms,
+            "samples": totals["samples"],
+            "samples_per_second": totals["samples"] / totals["seconds"],
+            "data_wait_fraction": totals["waited"] / totals["seconds"],
+            "flops_per_second": totals["flops"] / totals["seconds"],
             "workers": self.world.size,
         }

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.storage import Location
+from crossreel.trainers.reports.stored import LOG, read_log
 
-_LINES, _EVENTS = "metrics.jsonl", "tensorboard"
+_EVENTS = "tensorboard"
 
 
 class MetricsLog:
@@ -20,25 +20,20 @@ class MetricsLog:
 
     def __init__(self, run: Location, resumed_step: int) -> None:
         self.run = run
-        self.rows: list[dict[str, Any]] = []
         self._scratch = tempfile.TemporaryDirectory()
         self._folder = run if isinstance(run, Path) else Path(self._scratch.name)
-        if storage.exists(run / _LINES):
-            for line in storage.read_bytes(run / _LINES).splitlines():
-                with suppress(ValueError):  # a kill can cut the last line
-                    self.rows.append(json.loads(line))
         # Steps after the checkpoint are about to be done, and logged, again.
-        self.rows = [row for row in self.rows if row["step"] <= resumed_step]
+        self.rows = [row for row in read_log(run) if row["step"] <= resumed_step]
         self._records = RecordWriter(self)
         self._events = self._folder / _EVENTS / "events.out.tfevents.crossreel"
-        storage.write_bytes(self._folder / _LINES, "".join(map(_line, self.rows)).encode())
+        storage.write_bytes(self._folder / LOG, "".join(map(_line, self.rows)).encode())
         storage.write_bytes(self._events, b"")
         for row in self.rows:
             self._add_event(row)
 
     def add(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
-        storage.append(self._folder / _LINES, _line(row).encode())
+        storage.append(self._folder / LOG, _line(row).encode())
         self._add_event(row)
 
     def _add_event(self, row: dict[str, Any]) -> None:

@@ -1,94 +1,66 @@
-"""RUN: claimed by one run, and continued only by the same one."""
+"""RUN: claimed by one launch at a time, and continued only by the same run."""
 
 import dataclasses
-import math
+import json
 import socket
+import time
 import uuid
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from crossreel.core.runtime import settings, storage
+from torch import Tensor
+
+from crossreel.core.inference import saved_model
+from crossreel.core.runtime import settings, storage, tensor_files
 from crossreel.core.runtime.claim import claimed
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.storage import Location
-from crossreel.trainers.engine.config import RunConfig
+from crossreel.trainers.engine.config import PLACEMENT, RunConfig
+from crossreel.trainers.reports.stored import CONFIG, RECORD, RESULTS, RUN
 
-CONFIG, RESULTS = "config.yaml", "results.json"
-_RECORD = "run.json"
-_FORMAT = storage.Format("crossreel run", 1, "Choose another --run.")
-# These decide where and how fast, not what is learned. The data and the backbone are compared
-# by content, so they may move.
-_FREE = (
-    "run",
-    "data",
-    "backbone",
-    "workers",
-    "fps",
-    "engine.",
-    "checkpoint.",
-    "cluster.",
-    "features.cache",
-    "features.revision",
-    "features.precision",
-)
-_FREE_ON_REQUEST = ("epochs", "optimizer.", "loss.")
-
-
-def saved_settings(run: Location) -> dict[str, Any]:
-    require(storage.exists(run / CONFIG), f"{run} holds no run to resume. Check --run.")
-    return settings.parse_yaml(storage.read_bytes(run / CONFIG).decode(), run / CONFIG)
+# The data and the backbone are compared by content, so they may move.
+_FREE = (*PLACEMENT, "run", "data", "backbone", "fps", "features.revision", "features.precision")
+_FREE_ON_REQUEST = ("optimizer.", "loss.")
+_DESCRIBE_THE_MODEL = (RESULTS, "predictions_", "precision_recall.json")
 
 
 def locked(run: Location) -> AbstractContextManager[None]:
-    return claimed(run, _RECORD, "--run")
+    return claimed(run, RECORD, "--run")
 
 
-def claim(run: Location, kind: str, config: RunConfig, resume: bool) -> str:
-    """Record the run, or check that it continues the one there. Returns this launch's token."""
-    current = settings.flatten(dataclasses.asdict(config))
-    record: dict[str, Any] = {"kind": kind, "inputs": None}
-    if storage.exists(run / _RECORD):
-        before = _FORMAT.read(run / _RECORD)
-        if before["inputs"] is not None:  # otherwise it failed before training, and holds nothing
-            _check_continues(run, before, kind, current, resume)
-            record = before
-    token = uuid.uuid4().hex
-    _FORMAT.write(run / _RECORD, {**record, "settings": current, "launch": token})
-    return token
+def _plain(config: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(settings.flatten(dataclasses.asdict(config))))
 
 
-def _check_continues(
-    run: Location, before: dict[str, Any], kind: str, current: dict[str, Any], resume: bool
-) -> None:
-    require(before["kind"] == kind, f"{run} holds a {before['kind']} run. Choose another --run.")
-    free = _FREE + _FREE_ON_REQUEST * resume
-    changes = [
-        f"{key} was {value} and is now {current[key]}"
-        for key, value in before["settings"].items()
-        if key in current and current[key] != value and not key.startswith(free)
-    ]
-    require(
-        not changes,
-        f"{run} holds a run with other settings, and is never overwritten: {'; '.join(changes)}. "
-        "Choose another --run. With --resume, the epochs, optimizer and loss weights may change.",
-    )
-    require(
-        resume or not storage.exists(run / RESULTS),
-        f"{run} holds a finished run, and is never overwritten. Choose another --run, or train it "
-        "further with --resume and more --epochs.",
-    )
-    require(
-        (current["epochs"] or math.inf) >= (before["settings"]["epochs"] or 0),
-        f"{run} was started for {before['settings']['epochs']} epochs. --epochs can only rise.",
-    )
+def settings_before_additions(config_type: type[RunConfig]) -> dict[str, Any]:
+    """What a stored run did, for each setting that it does not name."""
+    return _plain(settings.from_dict(config_type, {}))
 
 
-def check_visible(run: Location, token: str) -> None:
-    """On each worker: is this the folder that the driver wrote to?"""
-    require(
-        storage.exists(run / _RECORD) and _FORMAT.read(run / _RECORD)["launch"] == token,
-        unshared(run, "--run"),
-    )
+def _started(run: Location, kind: str) -> dict[str, Any] | None:
+    """The record of the run. One that failed before training holds nothing, and does not count."""
+    record = RUN.read(run / RECORD) if storage.exists(run / RECORD) else None
+    if not record or record["inputs"] is None:
+        return None
+    require(record["kind"] == kind, f"{run} holds a {record['kind']} run. Choose another --run.")
+    return record
+
+
+def saved_settings(run: Location, kind: str) -> dict[str, Any]:
+    """Nothing if no run has started there."""
+    if not _started(run, kind) or not storage.exists(run / CONFIG):
+        return {}
+    return settings.parse_yaml(storage.read_bytes(run / CONFIG).decode(), run / CONFIG)
+
+
+def _changes(record: dict[str, Any], config: RunConfig) -> dict[str, str]:
+    """How the settings that decide what is learned differ from the record's."""
+    before = settings_before_additions(type(config)) | record["settings"]
+    return {
+        key: f"{key} was {before[key]} and is now {value}"
+        for key, value in _plain(config).items()
+        if before[key] != value and not key.startswith(_FREE)
+    }
 
 
 def unshared(folder: Location, flag: str) -> str:
@@ -98,15 +70,93 @@ def unshared(folder: Location, flag: str) -> str:
     )
 
 
-def check_inputs(run: Location, inputs: dict[str, str], config: RunConfig, record: bool) -> None:
-    """Check that what the run trains on has not changed. With `record`, the run is bound to it."""
-    fields = _FORMAT.read(run / _RECORD)
-    for name, before in (fields["inputs"] or {}).items():
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """One launch's hold on the folder. The driver takes it, and hands it to the workers."""
+
+    path: Location
+    launch: str
+
+    @classmethod
+    def take(cls, run: Location, kind: str, config: RunConfig, resume: bool) -> "RunFolder":
+        """Record the run, or check that it continues the one there."""
+        if record := _started(run, kind):
+            refused = [
+                change
+                for key, change in _changes(record, config).items()
+                if not (resume and (key.startswith(_FREE_ON_REQUEST) or key.endswith("epochs")))
+            ]
+            require(
+                not refused,
+                f"{run} holds a run with other settings, and is never overwritten: "
+                f"{'; '.join(refused)}. Choose another --run. With --resume, the epochs, optimizer "
+                "and loss weights may change.",
+            )
+            require(
+                resume or not storage.exists(run / RESULTS),
+                f"{run} holds a finished run, and is never overwritten. Choose another --run, or "
+                "train it further with --resume and more --epochs.",
+            )
+        record = record or {"kind": kind, "inputs": None, "settings": _plain(config)}
+        folder = cls(run, uuid.uuid4().hex)
+        RUN.write(run / RECORD, {"id": folder.launch, **record, "launch": folder.launch})
+        return folder
+
+    def record(self) -> dict[str, Any]:
+        return RUN.read(self.path / RECORD)
+
+    def _is_held(self) -> bool:
+        return storage.exists(self.path / RECORD) and self.record()["launch"] == self.launch
+
+    def check_visible(self) -> None:
+        """On each worker: is this the folder that the driver wrote to?"""
+        require(self._is_held(), unshared(self.path, "--run"))
+
+    def check_held(self) -> None:
+        """Before each write: workers can outlive their driver, and its claim."""
         require(
-            inputs.get(name) == before,
-            f"{run} was trained with another {name}: its fingerprint was {before[:12]} and is now "
-            f"{inputs.get(name, 'none')[:12]}. Give the original, or choose another --run.",
+            self._is_held(),
+            f"{self.path} was removed, or another launch took it over, so this one ends here.",
         )
-    if record:
-        _FORMAT.write(run / _RECORD, {**fields, "inputs": inputs})
-        storage.write_bytes(run / CONFIG, settings.to_yaml(config).encode())
+
+    def check_inputs(self, inputs: dict[str, str]) -> None:
+        for name, before in (self.record()["inputs"] or {}).items():
+            require(
+                inputs.get(name) == before,
+                f"{self.path} was trained with another {name}: its fingerprint was {before[:12]} "
+                f"and is now {inputs.get(name, 'none')[:12]}. Give the original, or choose "
+                "another --run.",
+            )
+
+    def bind(self, inputs: dict[str, str], config: RunConfig, step: int, steps: int) -> None:
+        """Record what the run trains on, and how, from `step` on."""
+        self.check_held()
+        record = self.record()
+        changes = list(_changes(record, config).values())
+        require(
+            step < steps or not changes,
+            f"{self.path} has no step left to train, so this would change nothing: "
+            f"{'; '.join(changes)}. Add more --epochs, or choose another --run.",
+        )
+        if step < steps:  # the model is about to be replaced
+            for name in sorted(storage.names_in(self.path), key=lambda name: name != RESULTS):
+                if name.startswith(_DESCRIBE_THE_MODEL):
+                    storage.remove(self.path / name)
+        date = time.strftime("%Y-%m-%d", time.gmtime())
+        history = record.get("changes", []) + [f"{date}, step {step}: {c}" for c in changes]
+        storage.write_bytes(self.path / CONFIG, settings.to_yaml(config).encode())
+        bound = {"inputs": inputs, "settings": _plain(config), "changes": history}
+        RUN.write(self.path / RECORD, record | bound)
+
+    def model(self) -> saved_model.SavedModel | None:
+        """The stored model, if there is an intact one."""
+        with suppress(tensor_files.Damaged):
+            if saved_model.is_saved(self.path / "model"):
+                return saved_model.SavedModel.open(self.path)
+        return None
+
+    def save_model(
+        self, config: dict[str, Any], weights: dict[str, Tensor], facts: dict[str, Any]
+    ) -> None:
+        self.check_held()
+        saved_model.save(self.path / "model", config, weights, facts)

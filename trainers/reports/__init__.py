@@ -1,0 +1,1 @@
+"""What a run learned: its results, its page, its mistakes, and how runs compare."""

@@ -1,0 +1,20 @@
+"""The files of a run that are read without PyTorch."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.storage import Location
+
+CONFIG, RECORD, RESULTS, LOG = "config.yaml", "run.json", "results.json", "metrics.jsonl"
+RUN = storage.Format("crossreel run", 2, "Choose another --run.")
+
+
+def read_log(run: Location) -> list[dict[str, Any]]:
+    rows = []
+    if storage.exists(run / LOG):
+        for line in storage.read_bytes(run / LOG).splitlines():
+            with suppress(ValueError):  # a kill can cut the last line
+                rows.append(json.loads(line))
+    return rows
