@@ -16,6 +16,7 @@ from crossreel.core.formats.subtitles import SUBTITLE_SUFFIXES, read_cues, video
 from crossreel.core.formats.text_files import parse_id, parse_seconds, reading, unpacked
 from crossreel.core.media.listing import list_files
 from crossreel.core.runtime.errors import UserError, require
+from crossreel.core.runtime.progress import say
 from crossreel.core.types import Query, Window
 
 MOMENTS = Schema(
@@ -109,8 +110,9 @@ def parse_queries(path: Path, text: str) -> list[Query]:
             windows = line.get("relevant_windows")
             query = Query(line["qid"], line["query"], line["vid"], place=place)
             query.windows = [(float(start), float(end)) for start, end in windows or ()]
-            query.duration, query.saliency = line.get("duration"), _saliency(line)
-            query.absent = windows == []
+            query.duration, query.absent = line.get("duration"), windows == []
+            if scores := line.get("saliency_scores"):
+                query.saliency = dict(zip(line["relevant_clip_ids"], scores, strict=True))
             queries.append(query)
     return queries
 
@@ -122,12 +124,14 @@ def read_rows(path: Path, columns: Columns) -> list[tuple[str, Query]]:
             return _subtitles(path.parent, [path.name])
         if not path.is_dir():
             return _Reader(Records(path, columns)).rows()
-        rows = []
-        for file, prefix, split in metadata_files(path):
+        rows, listed = _subtitles(path, list_files(path, SUBTITLE_SUFFIXES)), metadata_files(path)
+        if rows and listed:
+            say(f"{path}: its subtitles are read. To read {listed[0][0]} instead, name that file.")
+        for file, prefix, split in [] if rows else listed:
             for own, query in read_rows(file, columns):
                 query.video = prefix + query.video
                 rows.append((own or split, query))
-        return rows or _subtitles(path, list_files(path, SUBTITLE_SUFFIXES))
+        return rows
 
 
 def number_queries(rows: list[tuple[str, Query]]) -> list[tuple[str, Query]]:
@@ -149,7 +153,8 @@ def number_queries(rows: list[tuple[str, Query]]) -> list[tuple[str, Query]]:
 
 def _subtitles(folder: Path, names: list[str]) -> list[tuple[str, Query]]:
     """A cue that two files share, as a video's .srt and .vtt do, counts once."""
-    cues = {(video_of(n), *cue[:3]): cue for n in names for cue in read_cues(folder / n)}
+    videos = {name: video_of(name) for name in names}
+    cues = {(videos[name], *cue[:3]): cue for name in names for cue in read_cues(folder / name)}
     return [
         ("", Query("", text, video, [(start, end)], place=cue.place))
         for (video, start, end, text), cue in cues.items()
@@ -202,13 +207,15 @@ class _Reader:
             windows = [self._window(pair, place, fields, plan) for pair in pairs or ()]
         duration = self._duration(windows, fields, plan)
         own_windows = [windows]
-        if isinstance(fields["query"], list) and len(windows) > 1:  # parallel lists
+        is_list = isinstance(fields["query"], list)
+        in_parallel = isinstance(fields.get("start"), list) or pairs == []
+        if is_list and (
+            in_parallel or len(windows) > 1 or _is_list_of_lists(fields.get("windows"))
+        ):
             if len(windows) != len(texts):
                 raise ValueError(f"there are {len(windows)} windows for {len(texts)} sentences")
             own_windows = [[window] for window in windows]
         elif len(texts) != 1:
-            if isinstance(fields["query"], list) and _is_nested(fields.get("windows")):
-                raise ValueError(f"there is one window for {len(texts)} sentences")
             own_windows = [windows.copy() for _ in texts]
         qid = fields.get("qid") if len(texts) == 1 else None
         if qid is None or qid == "":
@@ -226,9 +233,10 @@ class _Reader:
             )
         last = "length" if "length" in fields else "end"
         names = ("start", last) if "start" in fields else ("windows", "windows")
-        start_unit, end_unit = (plan.units[name] or fields.get("unit") for name in names)
-        start = self._seconds(pair[0], start_unit or end_unit, fields)
-        end = self._seconds(pair[1], end_unit or start_unit, fields)
+        start_unit = plan.units[names[0]] or fields.get("unit")
+        end_unit = plan.units[names[1]] or fields.get("unit")
+        start = self._seconds(pair[0], start_unit, fields)
+        end = self._seconds(pair[1], end_unit, fields)
         if not (start_unit or end_unit) and (doubt := fields.keys() & {"fps", "num_frames"}):
             self._maybe_frames = self._maybe_frames or f"{place}: there is '{min(doubt)}'"
             self._has_fractions |= bool(start % 1 or end % 1) or ":" in str(pair)
@@ -246,14 +254,17 @@ class _Reader:
 
     def _duration(self, windows: list[Window], fields: dict[str, Any], plan: Plan) -> float | None:
         """The video's length, where that is surely what the field holds."""
-        if (stated := fields.get("duration")) is None or stated == "":
+        stated = fields.get("duration")
+        if stated is None or stated == "" or ("start" in fields and not windows):
             return None
         unit = plan.units["duration"]
         if not unit and {fields.get("unit"), *plan.units.values()} - {"s", "", None}:
             return None
         duration = self._seconds(stated, unit, fields)
-        if "start" in fields and all(abs(end - start - duration) <= 1 for start, end in windows):
-            return None  # the window's own length
+        is_one = not _is_list_of_lists(fields.get("windows"))
+        for start, end in windows:
+            if abs(end - start - duration) <= 1 and (start > 1 or "start" in fields) and is_one:
+                return None  # the window's own length
         return duration
 
 
@@ -274,10 +285,10 @@ def _pairs(fields: dict[str, Any]) -> list[Any] | None:
     if isinstance(value, str):
         ranges = [] if _ABSENT.fullmatch(value) else value.split(";")
         return [re.split(r"\s*(?:-+>|[-–—]|\bto\b)\s*", text.strip()) for text in ranges]
-    return value if value == [] or _is_nested(value) else [value]
+    return value if value == [] or _is_list_of_lists(value) else [value]
 
 
-def _is_nested(value: Any) -> bool:
+def _is_list_of_lists(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], list)
 
 

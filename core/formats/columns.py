@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from crossreel.core.runtime.errors import UserError, require, suggestion
@@ -22,13 +22,11 @@ UNITS = {
     for name in names.split()
 }
 _TIMES = ("start", "end", "length", "windows", "duration")
-_FILLER = frozenset(
-    ["time", "timestamp", "timecode", "ts", "t", "at", "in", "clip", "segment", "moment", "event"]
-)
+_FILLER = re.compile("time|timestamp|timecode|ts|t|at|clip|segment|moment|event")
 _SEVERAL = ("query", "text", "labels")  # these gather numbered columns: caption_1, caption_2
 _CONSTANTS = ("unit", "fps")
 _LOOKS_TIMED = re.compile(
-    r"(^|_)(start\w*|begin\w*|end|ends|stop|onset|times?|timestamps?|timecode|t_\d|frame"
+    r"(^|_)(start\w*|begin\w*|end|ends|stop|onset|times?|timestamps?|timecode|t_\w+|frame"
     r"|windows?|spans?|interval|range|seconds|ms)(_|$)"
 )
 _CHANGES_MEANING = re.compile(
@@ -70,6 +68,10 @@ class Plan:
     layout: str
     fault: str
 
+    @cached_property
+    def untimed(self) -> bool:
+        return not self.layout and not self.headings.keys() & {"start", "windows"}
+
     def fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
         return self.constants | {
             name: row[own[0]] if len(own) == 1 else tuple(row[heading] for heading in own)
@@ -94,8 +96,8 @@ def _spellings(name: str, heading: str) -> list[str]:
     words = plain(heading).split("_")
     forms = [words]
     if name in _TIMES:
-        forms.append(bare := [word for word in words if word not in UNITS])
-        forms.append([word for word in bare if word not in _FILLER])
+        bare = [w for w in words if w not in UNITS and not (w == "in" and _unit(heading))]
+        forms += [bare, [word for word in bare if not _FILLER.fullmatch(word)]]
     if name in _SEVERAL and words[-1].isdigit():
         forms.append(words[:-1])
     return ["".join(form) for form in forms]
@@ -189,6 +191,9 @@ class Columns:
         unused = [heading for heading in free if heading != KEY]
         faults += self._faults(chosen, unused)
         units = {name: _unit(chosen[name][0]) for name in _TIMES if name in chosen}
+        ends = {units[name] for name in ("start", "end", "length") if name in units}
+        if "" in ends and ends - {"", "s"} and "unit" not in chosen | constants:
+            faults.append("only one time has a unit. Give the other's, as in --columns unit=s.")
         return Plan(chosen, constants, units, unused, layout, faults[0] if faults else "")
 
     def _faults(self, chosen: dict[str, list[str]], unused: list[str]) -> Iterable[str]:

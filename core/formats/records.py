@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,28 +17,17 @@ from crossreel.core.runtime.text import memory_bytes, read_text
 
 _BYTES_PER_ROW = 1500  # about twice what a row takes, to leave room for the work that follows
 _LINES = {
-    "VIDEO START END##sentence": r"(?P<file>.+?)\s+(?P<start>\S+)\s+(?P<end>\S+?)\s*##(?P<text>.*)",
+    "VIDEO START END##sentence": (
+        r"(?P<file>.*?\S)\s++(?P<start>\S++)\s++(?P<end>[^\s#]++)\s*+##(?P<text>.*)"
+    ),
     "NAME#enc#NUMBER sentence": r"(?P<file>[^\s#,;]+)#(?:[^\s#]+#)?\d+\s+(?P<text>.*)",
     "VIDEO_START_END sentence": r"(?P<file>[\w-]{11}_\d+_\d+)\s+(?P<text>.*)",
 }
-_NESTS = frozenset(
-    [
-        "database",
-        "data",
-        "videos",
-        "images",
-        "clips",
-        "annotations",
-        "language_queries",
-        "sentences",
-        "captions",
-        "descs",
-        "queries",
-        "segments",
-        "events",
-        "moments",
-    ]
-)
+_NESTS = {
+    *("database", "data", "videos", "images", "clips", "annotations", "segments", "events"),
+    *("moments", "queries", "language_queries", "sentences", "captions", "descs"),
+}
+_NO_TIME = re.compile(r"(id|idx|index|width|height|size|shape|resolution|category|^unnamed.*)$")
 # A list of texts, the list that it refers to, their two keys, and what the texts take from it.
 _JOINS = [
     ("sentences", "videos", "video_id", "video_id", ("split",)),  # MSR-VTT
@@ -114,7 +104,10 @@ class Records:
         if not nests and not has_text:
             nests = [key for key in nested if self._holds_text(value[key])]
         if not nests:
-            if has_text or not any(value[key] in ([], {}) for key in _NESTS & value.keys()):
+            if value and not has_text and KEY not in outer and all(map(_is_texts, value.values())):
+                for key, texts in value.items():
+                    yield f"{place}, {key}", outer | {KEY: key, "text": texts}
+            elif has_text or not any(value[key] in ([], {}) for key in _NESTS & value.keys()):
                 yield place, outer | value
             return
         for texts, listed, reference, id_, taken in _JOINS:
@@ -147,6 +140,7 @@ class Records:
         most, left_out = memory_bytes() // _BYTES_PER_ROW, []
         headings: tuple[str, ...] | None = None
         unused: dict[str, None] = {}
+        windows: list[tuple[str, ...]] = []
         for count, (place, row) in enumerate(self._rows()):
             if count == most:
                 raise UserError(f"{self.path}: over {most:,} rows do not fit in memory. Split it.")
@@ -155,7 +149,11 @@ class Records:
                 layout = columns.schema.layouts.get(plan.layout)
                 fault = columns.missing(headings) or plan.fault
                 columns.saw(headings)
-                unused |= dict.fromkeys(plan.unused)
+                unused |= dict.fromkeys([] if layout else plan.unused)
+            if count == 0 and plan.untimed and "start" in columns.schema.names:
+                unknown = [h for h in plan.unused if not _NO_TIME.search(plain(h))]
+                windows = [*pairwise(unknown), *zip(unknown)]
+            windows = windows and [own for own in windows if _is_window(row, own)]
             fields = plan.fields(row)
             if layout and (
                 (layout.has_blanks and not str(fields.get(text) or "").strip())
@@ -166,9 +164,16 @@ class Records:
                 raise UserError(f"{place}: {fault}")
             else:
                 yield place, fields, plan
+        for own in windows:
+            mapped = f"start={own[0]},end={own[-1]}" if own[1:] else f"windows={own[0]}"
+            raise UserError(
+                f"{self.path}: every row seems to hold a start and an end under "
+                f"{' and '.join(map(repr, own))}. Read them with --columns '{mapped}', or pass "
+                f"them over with --columns 'ignore={'+'.join(own)}'."
+            )
         say_some("Rows with no text, or in another language, left out", left_out)
-        if unused and self.is_table:
-            say(f"{self.path}: columns not used: {', '.join(unused)}.")
+        if unused:
+            say(f"{self.path}: columns not used: {', '.join(list(unused)[:20])}.")
 
     @cached_property
     def decimal_comma(self) -> bool:
@@ -187,6 +192,21 @@ class Records:
 
 def _is_nested(value: Any) -> bool:
     return isinstance(value[0] if isinstance(value, list) and value else value, dict)
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str)
+
+
+def _is_window(row: dict[str, Any], headings: tuple[str, ...]) -> bool:
+    """Whether one column of pairs, or two columns, hold a time and then a later one."""
+    try:
+        cells = [row[heading] for heading in headings]
+        pair = cells if len(cells) == 2 else text_files.unpacked(cells[0])
+        start, end = pair if isinstance(pair, list) else ()
+        return text_files.parse_seconds(start, True) < text_files.parse_seconds(end, True)
+    except (KeyError, ValueError, TypeError):
+        return False
 
 
 def _cell(row: dict[str, Any], heading: str) -> Any:

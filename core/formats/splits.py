@@ -66,9 +66,10 @@ def assign_splits(
         as_given = len(named) == 1 and (given != "train" or named == {"train"})
         for own in sorted(named):
             part = [query for split, query in rows if split == own]
-            if as_given or own in ("", given):
+            unnamed_is_here = given == "train" or path != files.get("train")
+            if as_given or own == given or (own == "" and unnamed_is_here):
                 splits[given] += map(copy, part) if path in supplied else part
-            elif own not in files and path not in supplied:
+            elif own and own not in files and path not in supplied:
                 splits.setdefault(own, []).extend(part)
             elif own in files and files[own] != path:
                 say(f"{path}: {len(part):,} {own} rows are left out, as {files[own]} is given.")

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from crossreel.core.formats.text_files import parse_seconds, reading
+from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.text import read_text
 
 SUBTITLE_SUFFIXES = frozenset([".srt", ".vtt"])
-_TIMING = re.compile(r"\s*(-?\d\S*?)\s*(?:-->|(?<=[.,]\d{3})\s*(?:[-–—]+ ?>|→))\s*(\S*)")
+_TIMING = re.compile(r"(?=\s*\d|.*\d:\d)(.{0,80}?)(?:-->|(?<=[.,]\d{3}) *(?:[-–—]+ ?>|→))\s*(\S*)")
 _MARKUP = re.compile(r"<rt>.*?</rt>|</?\w[^<>]*>|\{\\[^{}]*\}")
 _NOT_A_CUE = re.compile(r"\n\s*\n(NOTE|STYLE|REGION|WEBVTT)\b.*", re.DOTALL)
 _LANGUAGE = (
@@ -38,8 +39,13 @@ def read_cues(path: Path) -> list[Cue]:
 
 def parse_cues(text: str, source: str = "subtitles") -> list[Cue]:
     """The cues of SubRip or WebVTT text, with each line of rolling captions once."""
-    lines = re.split(r"\r\n?|\n", text)
-    timings = [(n, match) for n, line in enumerate(lines) if (match := _TIMING.match(line))]
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    arrows = ((n, line) for n, line in enumerate(lines) if ">" in line or "→" in line)
+    timings = [(n, match) for n, line in arrows if (match := _TIMING.match(line))]
+    require(
+        timings or not text.strip() or text.lstrip().startswith("WEBVTT"),
+        f"{source} has no line like '00:00:01,000 --> 00:00:04,000'. Save it as SubRip or WebVTT.",
+    )
     shown = []
     for (number, timing), (after, following) in pairwise([*timings, (len(lines), None)]):
         assert timing
@@ -49,10 +55,11 @@ def parse_cues(text: str, source: str = "subtitles") -> list[Cue]:
         with reading(place, "'00:00:01,000 --> 00:00:04,000'"):
             start, end = parse_seconds(timing[1]), parse_seconds(timing[2])
         plain = html.unescape(_MARKUP.sub("", _NOT_A_CUE.sub("", "\n".join(["", *body]))))
-        rows = [" ".join(row.split()) for row in plain.rstrip().split("\n")[1:]]
-        shown.append(Cue(start, end, "\n".join(rows), place))
-    cues = _joined_up(_unrolled([cue for cue in shown if cue.text]))
-    return [cue._replace(text=" ".join(cue.text.split())) for cue in cues]
+        if rows := [" ".join(row.split()) for row in plain.rstrip().split("\n")[1:]]:
+            shown.append(Cue(start, end, "\n".join(rows), place))
+    if any("\n" in cue.text for cue in shown):
+        shown = [cue._replace(text=" ".join(cue.text.split())) for cue in _unrolled(shown)]
+    return _joined_up(shown)
 
 
 def _is_named(body: list[str]) -> bool:
@@ -78,8 +85,7 @@ def _joined_up(cues: list[Cue]) -> list[Cue]:
     joined = cues[:1]
     for cue in cues[1:]:
         last = joined[-1]
-        grows = cue.text.split()[: len(last.text.split())] == last.text.split()
-        if grows and cue.text != last.text and abs(cue.start - last.end) <= _FLASH_SECONDS:
+        if cue.text.startswith(f"{last.text} ") and abs(cue.start - last.end) <= _FLASH_SECONDS:
             joined[-1] = last._replace(end=cue.end, text=cue.text)
         else:
             joined.append(cue)

@@ -48,7 +48,7 @@ def _header_among(source: str, rows: list[_Cells], columns: Columns) -> int:
         # A row of names with no number, time or file name among them is a header too.
         all_names = not any(re.search(r"^[-+\d.,: ]+$|\.\w{2,4}$|.{40}", h) for h in headings)
         likeness = len(columns.plan(headings).headings), sum(map(bool, headings)) * all_names
-        if likeness > most and (position < 4 or likeness[0]):
+        if likeness > most:
             nearest, most = f"{place}: {missing}", likeness
     raise UserError(nearest)
 

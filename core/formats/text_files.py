@@ -75,7 +75,7 @@ def is_json(path: Path, text: str) -> bool:
     return path.suffix.lower() in (".json", ".jsonl") or bool(re.match(r"\s*(\{|\[\s*[{\]])", text))
 
 
-_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:\.\d*)?)")
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d*)?)")
 _PLAIN = re.compile(r"[0-9]{1,9}(\.[0-9]*)?")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
@@ -95,6 +95,8 @@ def parse_seconds(value: Any, decimal_comma: bool = False) -> float:
     if isinstance(value, str):
         if _PLAIN.fullmatch(value) and not decimal_comma:
             return float(value)
+        if clock := _CLOCK.fullmatch(value):
+            return _clock_seconds(clock)
         text = unicodedata.normalize("NFKC", value).strip().removesuffix("s").strip()
         if _AMBIGUOUS.fullmatch(text) and not decimal_comma:
             raise ValueError(
@@ -106,13 +108,17 @@ def parse_seconds(value: Any, decimal_comma: bool = False) -> float:
             text = text.replace(grouped[1], "")
         text = text.replace(",", ".").replace("−", "-")
         if clock := _CLOCK.fullmatch(text):
-            hours, minutes, seconds = (float(part or 0) for part in clock.groups())
-            return round(3600 * hours + 60 * minutes + seconds, 6)
+            return _clock_seconds(clock)
         if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", text):
             return float(text)
     elif isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         return float(value)
     raise ValueError(f"{value!r} is not a time in seconds, mm:ss or hh:mm:ss")
+
+
+def _clock_seconds(clock: re.Match[str]) -> float:
+    hours, minutes, seconds = clock.groups("0")
+    return round(3600 * float(hours) + 60 * float(minutes) + float(seconds.replace(",", ".")), 6)
 
 
 def parse_text(value: Any, what: str) -> str:
