@@ -62,7 +62,7 @@ def _ready_pixels(encoder: Encoder, frames: shards.ShardSet, ids: Sequence[str])
 def pixels(bench: Bench) -> Iterator[Row]:
     """The host's part of the pass, on one core. Normalising is left to the device on both sides."""
     frames = dataset.Dataset(_qvhighlights(bench), "moments").shards
-    encoder = Encoder(str(clip(bench, True)), FeatureConfig(), bench.device)
+    encoder = Encoder(str(clip(bench, True)), FeatureConfig(crop=True), bench.device)
     jpegs = stored_jpegs(frames, "0")
 
     def by_processor() -> Tensor:
@@ -81,7 +81,7 @@ def pixels(bench: Bench) -> Iterator[Row]:
 def backbone_pass(bench: Bench) -> Iterator[Row]:
     frames = dataset.Dataset(_qvhighlights(bench), "moments").shards
     encoder = Encoder(
-        str(clip(bench, True)), FeatureConfig(precision=bench.precision), bench.device
+        str(clip(bench, True)), FeatureConfig(precision=bench.precision, crop=True), bench.device
     )
     model = encoder.backbone.load_model().to(bench.device, bench.dtype)
     pixels = _ready_pixels(encoder, frames, list(frames.entries)).to(bench.device, bench.dtype)
@@ -109,7 +109,12 @@ def vmrnet_run(bench: Bench) -> Iterator[Row]:
     """20 epochs of one batch, from frame shards. Ours includes its set-up, checkpoint and report;
     the baseline starts with its model loaded and its frames already resized."""
     data, epochs = _qvhighlights(bench), 2 if bench.tiny else 20
-    options = {"data": data, "backbone": clip(bench, True), "features.cache": data / "cache"}
+    options: dict[str, Any] = {
+        "data": data,
+        "backbone": clip(bench, True),
+        "features.cache": data / "cache",
+    }
+    options["features.crop"] = True  # as the baseline's processor does
     train(
         bench, "vmrnet", "vmrnet_qvhighlights", epochs=1, data=data, backbone=clip(bench, False)
     )  # imports

@@ -1,5 +1,6 @@
 """The adapter that each family of backbones fills in, with what they do alike."""
 
+import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -100,6 +101,15 @@ class Backbone:
         with quiet_transformers():
             model.save_pretrained(folder / self.files.model_folder.relative_to(self.files.folder))
 
+    def save_uncropped_processor(self, folder: Path) -> None:
+        """So that transformers shows an exported model the pictures that it was tuned on."""
+        if getattr(self.processor, "do_center_crop", False):
+            width, height = self.picture_size
+            whole = {"do_center_crop": False, "size": {"height": height, "width": width}}
+            settings = json.dumps(self.files.preprocessing | whole, indent=2)
+            (folder / "preprocessor_config.json").write_text(settings)
+            (folder / "processor_config.json").unlink(missing_ok=True)  # it would take precedence
+
     def _load(self, loader: Any, **options: Any) -> Any:
         try:
             with quiet_transformers():
@@ -154,27 +164,30 @@ class Backbone:
         return self._load(AutoTokenizer)
 
     @cached_property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return self.files.read(self.files.model_folder / "tokenizer_config.json", optional=True)
+
+    @cached_property
     def max_tokens(self) -> int:
         """The most that the text tower takes."""
         config = self.config.get("text_config", self.config)
-        tokenizer = self.files.read(self.files.model_folder / "tokenizer_config.json", True)
         positions = config.get("max_position_embeddings", _USUAL_POSITIONS)
-        return int(min(positions, tokenizer.get("model_max_length") or positions))
+        return int(min(positions, self.tokenizer_config.get("model_max_length") or positions))
+
+    def token_ids(self, texts: list[str], most: int) -> tuple[list[list[int]], int]:
+        """Each text's ids, cut to `most` with its special tokens kept, and the id of padding."""
+        rows = self.tokenizer(texts, truncation=True, max_length=most)["input_ids"]
+        return rows, self.tokenizer.pad_token_id or 0
 
     def tokenize(self, texts: Sequence[str], limit: int, documents: bool = False) -> Tokens:
         """`documents` are texts to be searched, which some models mark differently from queries."""
-
-        def token_ids(texts: Sequence[str], most: int) -> list[list[int]]:
-            folded = [text.lower() if self.lower_case else text for text in texts]
-            return self.tokenizer(folded, truncation=True, max_length=most)["input_ids"]
-
-        rows = token_ids(texts, limit + 1)
+        folded = [text.lower() if self.lower_case else text for text in texts]
+        rows, padding = self.token_ids(folded, limit + 1)
         cut = [len(row) > limit for row in rows]
         if any(cut):
-            rows = token_ids(texts, limit)
+            rows, _ = self.token_ids(folded, limit)
         lengths = torch.tensor([len(row) for row in rows])
         width = self.max_tokens if self.pads_fully else max(map(len, rows))
-        padding = [self.tokenizer.pad_token_id or 0]
-        ids = torch.tensor([row + padding * (width - len(row)) for row in rows])
+        ids = torch.tensor([row + [padding] * (width - len(row)) for row in rows])
         attended = torch.arange(width) < lengths[:, None]
         return Tokens(ids, attended, attended, torch.tensor(cut))

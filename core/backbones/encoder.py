@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from PIL import Image
 
+from crossreel.core.backbones.backbone import Side
 from crossreel.core.backbones.families import adapter_for
 from crossreel.core.backbones.files import find_backbone
 from crossreel.core.backbones.towers import TextTower, Tokens, VisionTower
@@ -45,23 +46,21 @@ class FeatureConfig:
 
     revision: str | None = None
     taps: list[int] | None = None
-    max_tokens: int | None = 32
+    max_tokens: int | None = settings.added(None, before=32)
     precision: hardware.Precision = "auto"
     cache: str | None = None
-    crop: bool = settings.added(True, before=True)
+    crop: bool = settings.added(False, before=True)
 
 
 class Encoder:
     def __init__(self, name: str, config: FeatureConfig, device: torch.device) -> None:
         backbone = self.backbone = adapter_for(find_backbone(name, config.revision))
-        self.has_image_tower, self.has_text_tower = (
-            backbone.has_image_tower,
-            backbone.has_text_tower,
-        )
+        self.has_image_tower = backbone.has_image_tower
+        self.has_text_tower = backbone.has_text_tower
         self.device, self.crop = device, config.crop and backbone.may_crop
         self.bf16 = hardware.uses_bf16(config.precision, device)
         self.dtype = torch.bfloat16 if self.bf16 else torch.float32
-        self._tuned: Mapping[str, torch.Tensor] = {}
+        self.tuned: dict[Side, dict[str, torch.Tensor]] = {"vision": {}, "text": {}}
         self.tuned_by = ""
         depth = backbone.depth
         quarters = {max(1, depth * quarter // 4) for quarter in (1, 2, 3)}
@@ -77,12 +76,12 @@ class Encoder:
 
     def key(self, *facts: Any) -> str:
         """Names all that decides a feature."""
-        ways = ["uncropped"] if self.backbone.may_crop and not self.crop else []
-        ways += [self.tuned_by] if self.tuned_by else []
-        identity = self.backbone.files.identity
-        return storage.digest_of(
-            [_FEATURE_VERSION, *ways] if ways else _FEATURE_VERSION, identity, self.bf16, *facts
-        )
+        uncropped = self.backbone.may_crop and not self.crop
+        version = [_FEATURE_VERSION, uncropped, self.tuned_by]
+        made = (
+            version if uncropped or self.tuned_by else _FEATURE_VERSION
+        )  # as older caches have it
+        return storage.digest_of(made, self.backbone.files.identity, self.bf16, *facts)
 
     def describe(self) -> dict[str, Any]:
         """What a saved model needs in order to make the same features again."""
@@ -119,8 +118,16 @@ class Encoder:
         return encoder
 
     def tune(self, weights: Mapping[str, torch.Tensor], checksum: str) -> None:
-        """Before any use: take the image tower's layers that a model trained."""
-        self._tuned, self.tuned_by = weights, checksum
+        """From now on, encode with trained weights, which `checksum` names. Theirs are the names
+        that `TunedBackbone` gives them, or else those within transformers' image tower."""
+        self.tuned, self.tuned_by = {"vision": {}, "text": {}}, checksum
+        for name, weight in weights.items():
+            side, _, rest = name.partition(".")
+            if side not in self.tuned:
+                side, rest = "vision", f"tower.{name}"
+            self.tuned[cast(Side, side)][rest] = weight
+        for loaded in self.tuned:
+            vars(self).pop(loaded, None)
 
     def image_tower(self, model: Any = None, unfrozen_layers: int = 0) -> VisionTower:
         """A new tower on the device, over `model` or over weights of its own."""
@@ -147,12 +154,14 @@ class Encoder:
     @cached_property
     def vision(self) -> VisionTower:
         tower = self.image_tower()
-        tower.tower.load_state_dict(self._tuned, strict=False)
+        tower.merge(self.tuned["vision"])
         return tower
 
     @cached_property
     def text(self) -> TextTower:
-        return self.text_tower()
+        tower = self.text_tower()
+        tower.merge(self.tuned["text"])
+        return tower
 
     def tokenize(self, texts: Sequence[str], documents: bool = False) -> Tokens:
         self.backbone.require_text_tower()

@@ -9,7 +9,7 @@ from typing import Any
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.errors import UserError, first_line, require
 
-DEFAULT_BACKBONE = "openai/clip-vit-base-patch32"
+DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
 SMALL_FILES = ["*.json", "*.txt", "*.model"]
 _WEIGHTS = "model*.safetensors"
 # Some repositories, OpenAI's CLIP among them, have no safetensors on their main branch.

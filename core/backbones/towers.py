@@ -3,12 +3,14 @@
 A family that does not open its model up leaves the first two empty, and runs all of it in `pool`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from crossreel.core.runtime.errors import require
 
 Step = Callable[[Tensor], Tensor]
 
@@ -71,9 +73,30 @@ class Tower(nn.Module):
         """The repeated blocks, lowest first."""
         return longest_stack(self.tower)
 
+    @property
+    def head(self) -> Sequence[nn.Module]:
+        """What lies above the layers, as far as that is known."""
+        return [self.projection]
+
     def steps(self) -> Sequence[Step]:
         """A function for each layer, if the family runs them one by one."""
         return []
+
+    def merge(self, tuned: Mapping[str, Tensor]) -> None:
+        """Take trained weights in place of the original's, and add LoRA's updates to those."""
+        state = self.state_dict()
+        for name, weight in tuned.items():
+            if ".lora_B." in name:
+                continue
+            module, is_update, _ = name.partition(".lora_A.")
+            value = tuned[name.replace(".lora_A.", ".lora_B.")] @ weight if is_update else weight
+            target = state.get(f"{module}.weight" if is_update else name)
+            require(
+                target is not None and target.shape == value.shape,
+                f"The tuned weight {name} does not fit this backbone. Give the one that was tuned.",
+            )
+            assert target is not None
+            (target.add_ if is_update else target.copy_)(value.to(target))
 
     def train(self, mode: bool = True) -> Self:
         """No dropout and no batch statistics: a feature depends only on its input and weights."""

@@ -38,6 +38,10 @@ class ClipVision(ClipLayers, VisionTower):
     def embed(self, pictures: Tensor) -> Tensor:
         return self.tower.pre_layrnorm(self.tower.embeddings(pictures))
 
+    @property
+    def head(self) -> Sequence[nn.Module]:
+        return [self.tower.post_layernorm, self.projection]
+
     def tap(self, hidden: Tensor) -> Tensor:
         return hidden[:, 0]
 
@@ -47,6 +51,10 @@ class ClipVision(ClipLayers, VisionTower):
 
 class ClipText(ClipLayers, TextTower):
     causal = True  # so padding cannot reach the tokens before it
+
+    @property
+    def head(self) -> Sequence[nn.Module]:
+        return [self.tower.final_layer_norm, self.projection]
 
     def embed(self, tokens: Tokens) -> Tensor:
         return self.tower.embeddings(input_ids=tokens.ids)

@@ -44,6 +44,8 @@ _ACTIVATIONS = {own.__name__: own for own in (nn.Identity, nn.Tanh, nn.ReLU, nn.
 class Dense(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
+        if config.get("use_residual") or config.get("module_input_name") == "token_embeddings":
+            raise ValueError("it has a residual, or works on tokens")
         widths = config["in_features"], config["out_features"]
         self.linear = nn.utils.skip_init(nn.Linear, *widths, bias=config.get("bias", True))
         self.activation = _ACTIVATIONS[config.get("activation_function", "Tanh").split(".")[-1]]()
@@ -121,7 +123,7 @@ class SentenceEncoder(Backbone):
         try:
             dense = Dense(self.files.read(folder / "config.json"))
             load_model(dense, folder / "model.safetensors")
-        except (KeyError, RuntimeError, OSError, SafetensorError) as error:
+        except (KeyError, ValueError, RuntimeError, OSError, SafetensorError) as error:
             cause = f"{folder.name} is not understood: {first_line(error)}"
             raise cannot_load(self.files.name, cause) from error
         return dense

@@ -1,19 +1,25 @@
 """SigLIP and SigLIP 2: attention pools the patches, and a text is read at its last position."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from math import isqrt
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from crossreel.core.backbones.backbone import Side
 from crossreel.core.backbones.families.clip import Clip, ClipLayers
-from crossreel.core.backbones.files import BackboneFiles
+from crossreel.core.backbones.files import BackboneFiles, cannot_load
 from crossreel.core.backbones.towers import TextTower, Tokens, VisionTower
+from crossreel.core.runtime.errors import first_line
 
 
 class SiglipVision(ClipLayers, VisionTower):
+    @property
+    def head(self) -> Sequence[nn.Module]:
+        return [self.tower.post_layernorm, self.tower.head]
+
     def embed(self, pictures: Tensor) -> Tensor:
         return self.tower.embeddings(pictures)
 
@@ -25,6 +31,10 @@ class SiglipVision(ClipLayers, VisionTower):
 
 
 class SiglipText(ClipLayers, TextTower):
+    @property
+    def head(self) -> Sequence[nn.Module]:
+        return [self.tower.final_layer_norm, self.tower.head]
+
     def embed(self, tokens: Tokens) -> Tensor:
         return self.tower.embeddings(input_ids=tokens.ids)
 
@@ -42,6 +52,31 @@ class Siglip(Clip):
     def __init__(self, files: BackboneFiles) -> None:
         super().__init__(files)
         self.may_crop = bool(files.preprocessing.get("do_center_crop"))
+
+    @cached_property
+    def _gemma_tokenizer(self) -> Any:
+        """SigLIP 2's, read directly: transformers builds its 256,000 words twice."""
+        from tokenizers import Tokenizer
+
+        file, kind = (
+            self.files.folder / "tokenizer.json",
+            self.tokenizer_config.get("tokenizer_class"),
+        )
+        if not (file.exists() and str(kind).startswith(("Gemma", "Siglip2"))):
+            return None
+        try:
+            tokenizer = Tokenizer.from_file(str(file))
+        except Exception as error:  # tokenizers raises no narrower type
+            raise cannot_load(self.files.name, f"{file.name}: {first_line(error)}") from error
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+
+    def token_ids(self, texts: list[str], most: int) -> tuple[list[list[int]], int]:
+        if (tokenizer := self._gemma_tokenizer) is None:
+            return super().token_ids(texts, most)
+        rows = [own.ids for own in tokenizer.encode_batch(texts)]
+        return [row[:-1][: most - 1] + row[-1:] for row in rows], tokenizer.token_to_id("<pad>")
 
     def tower_class(self, side: Side, whole: Any, config: Any) -> str:
         return f"{whole.model_type.title()}{side.title()}Model"
