@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import av
+import numpy as np
 from av.container import OutputContainer
-from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
+from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, VideoReformatter
 from PIL import ImageOps
 
 from crossreel.core.media.display import Display
@@ -119,18 +120,22 @@ class _PictureEncoder:
         encoder.colorspace, encoder.color_range = _BT709_MATRIX, ColorRange.MPEG
         encoder.color_primaries, encoder.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         self.display, self.start, self.end = Display(player.video, side), start, end
+        self.converter, self.frame_seconds = VideoReformatter(), player.frame_seconds
         self.size: tuple[int, int] | None = None
         self.last_stamp = -1
         self.on_screen: av.VideoFrame | None = None
 
     def add(self, time: float, frame: av.VideoFrame) -> Iterator[Packet]:
-        if time <= self.start + EPSILON and self.size is None:
-            self.on_screen = frame
-            return
-        if self.size is None:
+        if time > self.start + EPSILON and self.size is None:
             yield from self._show(self.on_screen or frame, 0)
-        if time < self.end - EPSILON:
-            yield from self._show(frame, time - self.start)
+        if time < self.end - EPSILON or self.size is None:
+            self.on_screen = frame
+            if self.size:
+                yield from self._show(frame, time - self.start)
+        elif self.on_screen:  # a picture that is held to the end must last as long in the clip
+            last = self.end - self.start - self.frame_seconds
+            if last > self.last_stamp * _TICK + self.frame_seconds:
+                yield from self._show(self.on_screen, last)
 
     def finish(self) -> Iterator[Packet]:
         if self.size is None and self.on_screen:
@@ -144,8 +149,9 @@ class _PictureEncoder:
             encoder.width, encoder.height = self.size = even
         if even != self.size:
             image = ImageOps.pad(image, self.size)
-        shown = av.VideoFrame.from_image(image).reformat(
-            *self.size, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+        rgb = av.VideoFrame.from_numpy_buffer(np.asarray(image))
+        shown = self.converter.reformat(
+            rgb, *self.size, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
         )
         shown.pts = self.last_stamp = max(round(seconds / _TICK), self.last_stamp + 1)
         shown.time_base = _TICK

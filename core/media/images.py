@@ -109,7 +109,7 @@ def _stated_colours(image: Image.Image, path: Path) -> ColourSpace | None:
     if pattern := _CODE_POINTS.get(image.format or ""):
         with path.open("rb") as file:
             if found := re.search(pattern, file.read(8192), re.DOTALL):
-                return ColourSpace(*map(ord, found.groups()))
+                return ColourSpace(ord(found[1]), ord(found[2]))
     return None
 
 

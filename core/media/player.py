@@ -2,10 +2,10 @@
 
 import math
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from heapq import heappop, heappush
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -40,6 +40,7 @@ class _Mark(NamedTuple):
 @contextmanager
 def open_video(path: Path) -> Iterator["Player"]:
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+    options["merge_pmt_versions"] = "1"  # a stream goes on when a join renumbers it
     try:
         if path.stat().st_size == 0:
             raise Unreadable("the file is empty")
@@ -80,7 +81,12 @@ class Player:
         self.may_code_fields = self.decoder.name == "h264" and self.decoder.field_order > 1
         self.frame_seconds = float(1 / (self.video.guessed_rate or 25))
         # The clock starts with the earliest stream, which may be the sound.
-        self.offset = 0.0 if self.family == "avi" else (container.start_time or 0) / av.time_base
+        self.offset = (container.start_time or 0) / av.time_base
+        self._stated_end = (container.duration or math.inf) / av.time_base
+        if not self.stores_display_times:  # FFmpeg's start includes the decoder's delay
+            first = float((self.video.start_time or 0) * self.video.time_base)
+            delay = self.decoder.reorder_depth * self.frame_seconds
+            self.offset = min(self.offset, max(first - delay, 0.0))
 
     def joins(self) -> list[_Mark]:
         """Marks all through a stream whose stamps start again or leap; for any other, none."""
@@ -91,11 +97,10 @@ class Player:
 
     def packets(self, *streams: Stream, near: float = 0.0) -> Iterator[Packet]:
         """Packets from about `near` seconds on. Less `offset`, their stamps are the player's."""
-        finds_own_joins = near <= 0 and streams == (self.video,)
-        marks = [] if finds_own_joins else self.joins()
-        for stream in self.container.streams:
-            stream.discard = Discard.default if stream in streams else Discard.all
-        byte = 0
+        if self.can_be_joined and near <= 0 and streams == (self.video,):
+            return self._closing_joins()
+        marks, byte = self.joins(), 0
+        self._stated_end = marks[-1].seconds if marks else self._stated_end
         if near > 0 and marks:
             byte = marks[max(bisect_right(marks, near, key=lambda m: m.seconds) - 1, 0)].byte
             self.container.seek(byte, unsupported_byte_offset=True)
@@ -103,39 +108,54 @@ class Player:
             with suppress(av.FFmpegError):  # a file with no index is read from its start
                 stamp = int((near + self.offset) / self.video.time_base)
                 self.container.seek(stamp, stream=self.video)
-        packets = (packet for packet in self.container.demux(*streams) if packet.size)
-        if marks or (self.can_be_joined and finds_own_joins):
-            return self._across_joins(packets, marks, byte)
-        return packets
+        packets = self._demux(*streams)
+        return self._following_marks(packets, marks, byte) if marks else packets
 
-    def _across_joins(
+    def _demux(self, *streams: Stream) -> Iterator[Packet]:
+        for stream in self.container.streams:
+            stream.discard = Discard.default if stream in streams else Discard.all
+        return (packet for packet in self.container.demux(*streams) if packet.size)
+
+    def _closing_joins(self) -> Iterator[Packet]:
+        """The picture's packets, each part restamped to follow the last. A gap that the sound
+        plays through is a still picture, not a join."""
+        longest_step = _STEP_ON + self.frame_seconds
+        previous: float | None = None
+        shift = reached = shown = end = 0.0  # but for the shift, on the current part's own clock
+        for packet in self._demux(self.video, *filter(None, [self.audio])):
+            stamp = _decoding_stamp(packet)
+            own = None if stamp is None else self.seconds(stamp, packet)
+            if packet.stream is not self.video:
+                reached = own if own and 0 < own - reached <= _STEP_ON else reached
+                continue
+            if own is not None:
+                shown = own if packet.pts is None else self.seconds(packet.pts, self.video)
+                if previous is not None and (
+                    own - previous < _STEP_BACK or own - reached > longest_step
+                ):
+                    shift, reached, end = shift + end - shown, own, shown
+                previous, reached = own, max(reached, own)
+            shown += float((packet.duration or 0) * packet.time_base) or self.frame_seconds
+            end = max(end, shown)
+            yield _shifted(packet, shift)
+
+    def _following_marks(
         self, packets: Iterator[Packet], marks: list[_Mark], byte: int
     ) -> Iterator[Packet]:
-        """Restamps each part to follow the last. The picture alone decides the shifts, and other
-        streams take theirs from its marks, so that sound stays in step."""
-        end = 0.0
-        latest: dict[int, tuple[float, float]] = {}
+        """Every stream takes its shifts from the picture's marks, so that sound stays in step."""
+        previous: dict[int, float] = {}
+        shifts: dict[int, float] = {}
         for packet in packets:
-            byte = packet.pos or byte
-            if (stamp := _decoding_stamp(packet)) is None:
-                yield packet
-                continue
-            stream, tick = packet.stream, float(packet.time_base)
-            own = self.seconds(stamp, stream)
-            shown = own if packet.pts is None else self.seconds(packet.pts, stream)
-            previous, shift = latest.get(stream.index, (math.inf if marks else own, 0.0))
-            if not _STEP_BACK <= own - previous <= _STEP_ON:
-                shift = _shift_near(marks, byte, own) if marks else end - shown
-            latest[stream.index] = own, shift
-            end = max(end, shown + shift + ((packet.duration or 0) * tick or self.frame_seconds))
-            if shift:
-                packet.opaque = shift
-                packet.dts = stamp + round(shift / tick)
-                packet.pts = None if packet.pts is None else packet.pts + round(shift / tick)
-            yield packet
+            byte, index = packet.pos or byte, packet.stream_index
+            if (stamp := _decoding_stamp(packet)) is not None:
+                own = self.seconds(stamp, packet)
+                if not _STEP_BACK <= own - previous.get(index, math.inf) <= _STEP_ON:
+                    shifts[index] = _shift_near(marks, byte, own)
+                previous[index] = own
+            yield _shifted(packet, shifts.get(index, 0.0))
 
-    def seconds(self, stamp: int, stream: Stream) -> float:
-        return stamp * float(stream.time_base or 0.001) - self.offset
+    def seconds(self, stamp: int, of: Stream | Packet) -> float:
+        return stamp * float(of.time_base or 0.001) - self.offset
 
     def decode(self, packets: Iterable[Packet], start: float = 0.0) -> Iterator[Timed]:
         """The packets' frames. Some pictures that leave the screen before `start` are skipped."""
@@ -148,12 +168,14 @@ class Player:
         yield from pictures.decode(None)
 
     def decode_sound(self, packet: Packet) -> list[Timed]:
-        """A frame with no stamp has the time NaN. A damaged packet is a moment's silence."""
+        """A damaged packet is a moment's silence. A frame whose stamp is missing, or lies past
+        the file's end, has the time NaN: it follows the one before."""
         try:
             frames = packet.decode()
         except av.FFmpegError:
             return []
-        return [(math.nan if f.pts is None else f.time - self.offset, f) for f in frames]
+        timed = [(math.nan if f.pts is None else f.time - self.offset, f) for f in frames]
+        return [(time if time <= self._stated_end else math.nan, frame) for time, frame in timed]
 
 
 class _PictureDecoder:
@@ -161,36 +183,47 @@ class _PictureDecoder:
 
     def __init__(self, player: Player, start: float) -> None:
         self.player, self.start = player, start
-        self.waiting: deque[int] = deque()
+        self.waiting: list[int] = []
         self.next_time: float | None = None
+        self.skips = player.can_skip and player.family != "mpeg"  # there, few pictures have stamps
         self.latest = -math.inf
+        """The latest time so far, up to `start`. Earlier pictures serve only as references."""
 
     def decode(self, packet: Packet | None) -> Iterator[Timed]:
         player, decoder = self.player, self.player.decoder
-        if packet is not None and (stamp := _decoding_stamp(packet)) is not None:
-            if not player.stores_display_times:
-                self.waiting.append(stamp)
-            elif player.can_skip and player.family != "mpeg" and packet.pts is not None:
-                time = player.seconds(packet.pts, player.video)
-                decoder.skip_frame = "NONREF" if time < self.latest else "DEFAULT"
-                self.latest = max(self.latest, time) if time <= self.start else self.latest
+        if packet is not None and not player.stores_display_times:
+            step = round(player.frame_seconds / player.video.time_base)
+            guess = max(self.waiting, default=-step) + step
+            heappush(self.waiting, guess if (known := _decoding_stamp(packet)) is None else known)
+        elif packet is not None and packet.pts is not None and self.skips:
+            time = player.seconds(packet.pts, player.video)
+            decoder.skip_frame = "NONREF" if time < self.latest else "DEFAULT"
+            self.latest = max(self.latest, time) if time <= self.start else self.latest
         try:
             frames = decoder.decode(packet)
         except av.InvalidDataError:
-            if self.next_time is not None and not player.can_be_joined:
-                raise
-            return  # a broadcast is cut anywhere, and its first pictures lack their references
+            if player.can_be_joined or (self.start > 0 and self.next_time is None):
+                return  # pictures lack their references after a seek, or where a broadcast is cut
+            raise
         # Pictures come out a fixed number of packets late. Older stamps are of dropped ones.
         while packet is not None and len(self.waiting) > decoder.reorder_depth + len(frames):
-            self.waiting.popleft()
+            heappop(self.waiting)
         for frame in frames:
             own = frame.pts if player.stores_display_times else None
-            stamp = self.waiting.popleft() if self.waiting else own
+            stamp = heappop(self.waiting) if self.waiting else own
             if stamp is None and self.next_time is None:
                 stamp = frame.dts
             time = self.next_time or 0.0 if stamp is None else player.seconds(stamp, player.video)
             self.next_time = time + player.frame_seconds
             yield time, frame
+
+
+def _shifted(packet: Packet, seconds: float) -> Packet:
+    if seconds:
+        ticks, packet.opaque = round(seconds / packet.time_base), seconds
+        packet.dts = None if packet.dts is None else packet.dts + ticks
+        packet.pts = None if packet.pts is None else packet.pts + ticks
+    return packet
 
 
 def _shift_near(marks: list[_Mark], byte: int, own_seconds: float) -> float:

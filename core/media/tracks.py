@@ -83,7 +83,7 @@ def read_subtitles(path: Path) -> list[list[tuple[float, float, str]]]:
                 marked_up = " ".join(line.split(",", 8)[-1] for line in lines)
                 text = " ".join(_SPACES.sub(" ", _MARKUP.sub("", marked_up)).split())
                 if text and packet.pts is not None:
-                    start = player.seconds(packet.pts, packet.stream)
+                    start = player.seconds(packet.pts, packet)
                     length = float((packet.duration or 0) * packet.time_base)
                     end = start + (length or _UNTIMED_CUE_SECONDS)
                     if end > 0:

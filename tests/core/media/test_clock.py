@@ -65,6 +65,7 @@ FILES = {
     "late.ts": ("h264", "aac", range(100), 5000),
     "dvd.vob": ("mpeg2", "ac3"),
     "a.asf": ("wmv2", "wmav2"),
+    "h264.asf": ("h264", "mp2"),
     "a.flv": ("h264", "aac"),
     "joined.mpg": ("mpeg2", "mp2", (0, 0, 0)),
     "joined.ts": ("h264", "aac", (900, 1, 3000)),
@@ -143,12 +144,41 @@ def test_a_late_moment_needs_only_its_own_pictures(tmp_path, monkeypatch, name):
     assert len(decoded) < 130
 
 
+def test_a_join_may_renumber_the_streams(tmp_path):
+    parts = [
+        write(tmp_path / "a.ts", container_options={"mpegts_start_pid": pid}).read_bytes()
+        for pid in ("300", "700")
+    ]
+    (path := tmp_path / "both.ts").write_bytes(b"".join(parts))
+    assert [*map(number_in, read_frames(path, 0.5, 48).jpegs)] == pytest.approx(
+        [10, 30, 50] * 2, abs=1
+    )
+
+
 def test_a_broadcast_may_start_anywhere(tmp_path):
     whole = record(tmp_path / "a.ts", "h264", "aac").read_bytes()
     (cut := tmp_path / "cut.ts").write_bytes(whole[len(whole) // 188 // 3 * 188 :])
     shown = numbers(cut)
     assert shown[-40:] == [*range(60, 100)]
     assert number_in(read_frame(cut, 0, 48)) == shown[0]
+
+
+def test_a_picture_held_while_the_sound_goes_on_is_no_join(tmp_path):
+    with av.open(path := tmp_path / "slides.ts", "w") as out:
+        video = out.add_stream("libx264", RATE, {"tune": "zerolatency"}, width=80, height=48)
+        audio = out.add_stream("mp2", 16_000, layout="mono", bit_rate=16_000)
+        for number, stamp in enumerate([0, 1, 2, 3, 400, 401]):
+            frame = av.VideoFrame.from_ndarray(picture(number, 80, 48))
+            frame.pts = stamp
+            out.mux(video.encode(frame))
+            if number == 0:
+                quiet = av.AudioFrame.from_ndarray(np.zeros((1, 256_000), np.int16), "s16", "mono")
+                quiet.sample_rate, quiet.pts = 16_000, 0
+                out.mux(audio.encode(quiet))
+    assert read_frames(path, 1, 48).duration == pytest.approx(16.1, abs=0.1)
+    with (clip := tmp_path / "clip.mp4").open("wb") as file:
+        write_clip(path, 12, 14, file)
+    assert numbers(clip) == [3] * 50
 
 
 def test_sound_comes_in_blocks_and_gaps_are_silence(tmp_path):
