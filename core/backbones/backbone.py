@@ -71,10 +71,6 @@ class Backbone:
         """A new, frozen copy in fp32. With `side`, the other tower may be left out."""
         return self.load_as("AutoModel")
 
-    @cached_property
-    def model(self) -> Any:
-        return self.load_model()
-
     def load_as(self, class_name: str, **options: Any) -> Any:
         import transformers
 

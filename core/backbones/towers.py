@@ -78,6 +78,10 @@ class Tower(nn.Module):
         """What lies above the layers, as far as that is known."""
         return [self.projection]
 
+    def as_weights(self, values: Tensor) -> Tensor:
+        """In the weights' type, which is fp32 unless the tower was cast."""
+        return values.to(next(self.parameters()).dtype)
+
     def steps(self) -> Sequence[Step]:
         """A function for each layer, if the family runs them one by one."""
         return []
@@ -133,12 +137,13 @@ class VisionTower(Tower):
         # By rows, since arithmetic over a last axis of three is not vectorised.
         mean, std = (values.repeat(pixels.shape[2]) for values in (self.mean, self.std))
         normalised = pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape)
-        hidden = self.embed(normalised.permute(0, 3, 1, 2))
+        hidden = self.embed(self.as_weights(normalised).permute(0, 3, 1, 2))
         return self._advance(FrameStates(hidden, mean.new_zeros(len(pixels), 0, 0)), 0, split)
 
     def upper(self, states: FrameStates, split: int) -> FrameFeatures:
         """Run the rest."""
-        hidden, taps = self._advance(FrameStates(*(own.float() for own in states)), split, None)
+        states = FrameStates(self.as_weights(states.hidden), states.taps.float())
+        hidden, taps = self._advance(states, split, None)
         return FrameFeatures(F.normalize(self.projection(self.pool(hidden)).float(), dim=-1), taps)
 
     def forward(self, pixels: Tensor) -> FrameFeatures:
@@ -173,7 +178,7 @@ class TextTower(Tower):
     def upper(self, hidden: Tensor, tokens: Tokens, split: int) -> TextFeatures:
         """Run the rest."""
         for step in self.steps()[split:]:
-            hidden = step(hidden.float())
+            hidden = step(self.as_weights(hidden))
         pooled, states = self.pool(hidden, tokens)
         embedding = F.normalize(self.projection(pooled).float(), dim=-1)
         return TextFeatures(embedding, _standardise(states))

@@ -200,6 +200,7 @@ def test_frozen_layers_follow_their_weights(folder_of, family):
     assert has_changed()
     torch.testing.assert_close(tower(pixels).embedding, expected, atol=1e-4, rtol=0)
     assert {own.dtype for own in tower.to(torch.float64).state_dict().values()} == {torch.float64}
+    torch.testing.assert_close(tower(pixels).embedding, expected, atol=1e-4, rtol=0)
     assert tower.state_dict().keys() == state.keys()
 
 
