@@ -28,7 +28,7 @@ from benchmarks.runs import (
 from crossreel.core import shards
 from crossreel.core.backbones.encoder import Encoder, FeatureConfig
 from crossreel.core.data import dataset
-from crossreel.core.data.feature_cache import FeatureCache
+from crossreel.core.data.feature_cache import CachedFeatures, FeatureCache
 from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.media import images
 from crossreel.core.runtime.transfer import move
@@ -86,7 +86,7 @@ def backbone_pass(bench: Bench) -> Iterator[Row]:
     model = encoder.backbone.load_model().to(bench.device, bench.dtype)
     pixels = _ready_pixels(encoder, frames, list(frames.entries)).to(bench.device, bench.dtype)
 
-    def ours() -> shards.ShardSet:
+    def ours() -> CachedFeatures:
         with redirect_stderr(io.StringIO()):
             return FeatureCache(encoder, bench.new_folder(), World()).videos(frames)
 
@@ -128,7 +128,7 @@ def vmrnet_run(bench: Bench) -> Iterator[Row]:
         task.encoder.backbone.load_model().to(bench.device, bench.dtype),
     )
     queries = [task.train[number] for number in first_epoch(task)[0].batch]
-    pixels = _ready_pixels(task.encoder, task.frames, [query.video for query in queries])
+    pixels = _ready_pixels(task.encoder, task.data.shards, [query.video for query in queries])
     ids = task.encoder.tokenize([query.text for query in queries]).ids.to(bench.device)
     rest = move(
         padded_vmrnet.collate([vmrnet_sample(task, query) for query in queries]), bench.device

@@ -129,7 +129,7 @@ def icca_epoch(bench: Bench) -> Iterator[Row]:
     ]
     with redirect_stderr(io.StringIO()):
         stored = shards.write_shards(data / "features", [shards.array_sample("0", features)], 1)
-        dataset.finish(data, "pairs", stored, {"train": rows}, sampling=None, rows=samples)
+        dataset.finish(data, "pairs", [stored], {"train": rows}, sampling=None, rows=samples)
     for batch, target in {16: 0.0}.items() if bench.tiny else {1024: 1.5, 4096: 3.0}.items():
         run, logged = train(
             bench, "icca", "icca_nus_wide", data=data, epochs=_epochs(bench), batch_size=batch

@@ -22,6 +22,7 @@ from crossreel.core.data.batch_plan import BatchPlan
 from crossreel.core.data.frame_shards import frame_sample
 from crossreel.core.media import images
 from crossreel.core.media.sampling import Sampling
+from crossreel.core.models.moments import Pair
 from crossreel.core.models.vmrnet.heads import HEADS
 from crossreel.core.models.vmrnet.losses import sample_targets
 from crossreel.core.runtime import settings
@@ -57,7 +58,7 @@ def write_videos(
         rows.append(Query(qid, text, str(qid % len(lengths)), windows).to_json())
     with redirect_stderr(io.StringIO()):
         stored = shards.write_shards(folder / "frames", videos, 64)
-        dataset.finish(folder, kind, stored, {"train": rows}, sampling=asdict(Sampling(fps)))
+        dataset.finish(folder, kind, [stored], {"train": rows}, sampling=asdict(Sampling(fps)))
     return folder
 
 
@@ -89,6 +90,7 @@ def train(
     """A real run, and the line that it logged for each epoch."""
     run = bench.new_folder()
     options |= {
+        "fps": None,
         "engine": {"precision": bench.precision, "log_every": 10**9},
         "features.precision": bench.precision,
     }
@@ -114,7 +116,7 @@ def first_epoch(task: Any) -> list[Share]:
 
 
 def vmrnet_sample(task: Any, query: Query) -> dict[str, np.ndarray]:
-    (pair,) = task.pairs([query])
+    (pair,) = map(Pair, task.read_videos([query.video]), task.features.read_queries([query]))
     targets = sample_targets(HEADS["centre"], query, len(pair), task.duration(query), task.fps)
     return {
         "embedding": pair.video["embedding"],

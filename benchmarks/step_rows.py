@@ -21,9 +21,10 @@ from crossreel.core.models.dual_encoding.model import DualEncoder, Packer
 from crossreel.core.models.icca import config as icca_config
 from crossreel.core.models.icca import losses as icca_losses
 from crossreel.core.models.icca import model as icca_model
+from crossreel.core.models.moments import Pair, Widths
 from crossreel.core.models.vmrnet import config as vmrnet_config
 from crossreel.core.models.vmrnet import losses as vmrnet_losses
-from crossreel.core.models.vmrnet.inputs import Pair, collate
+from crossreel.core.models.vmrnet.inputs import collate
 from crossreel.core.models.vmrnet.model import VMRNet
 from crossreel.core.runtime import settings
 from crossreel.core.runtime.transfer import move
@@ -90,7 +91,7 @@ def _step_rows(
 
 def vmrnet_case(bench: Bench, data_set: str) -> tuple[VMRNet, Losses, dict[str, Tensor], list[int]]:
     config = recipe("vmrnet_qvhighlights", "model", vmrnet_config.ModelConfig)
-    model = VMRNet(config, vmrnet_config.Widths(512, 768, 512, bank=1)).to(bench.device)
+    model = VMRNet(config, Widths(512, 768, 512, bank=1)).to(bench.device)
     rng, lengths = (
         np.random.default_rng(0),
         sorted(shapes.frame_counts(data_set, 2 if bench.tiny else 32)),
@@ -127,8 +128,7 @@ def vmrnet_case(bench: Bench, data_set: str) -> tuple[VMRNet, Losses, dict[str, 
     )
     inputs, packed = move((inputs, packed), bench.device)
     ours = partial(
-        vmrnet_losses.losses,
-        model,
+        model.losses,
         inputs,
         packed,
         vmrnet_config.LossConfig(),

@@ -1,5 +1,6 @@
 # The ICCA paper's MS-COCO recipe. The paper gives no number of epochs.
 # It builds label vectors from GloVe: add --label_vectors FILE where the labels have names.
+backbone: openai/clip-vit-base-patch32
 epochs: 100
 batch_size: 1024
 optimizer: {name: adam, lr: 1e-5, weight_decay: 0, clip: 0, schedule: constant}

@@ -1,4 +1,7 @@
 # The VMRNet paper's Charades-STA recipe. Prepare the data with --fps 5.
+backbone: openai/clip-vit-base-patch32
+fps: 5
+crop: 1024
 epochs: 100
 batch_size: 8
 optimizer: {name: adam, lr: 1e-3, weight_decay: 1e-4, clip: 0, schedule: constant}

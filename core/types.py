@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+Arrays = dict[str, np.ndarray]
 Window = tuple[float, float]
 SALIENCY_CLIP_SECONDS = 2.0
 _ROUNDING = 0.006  # times are usually written to the hundredth
@@ -76,6 +77,17 @@ class Prediction:
 
 
 MISS = Prediction([], [])
+
+
+@dataclass
+class Outcome:
+    """How a model, or a baseline, did on a split."""
+
+    metrics: dict[str, float]
+    groups: np.ndarray
+    """Each scored query's video or image, by number. Queries of one are not independent."""
+    by_query: dict[str, np.ndarray]
+    """For each headline metric, the values whose mean it is."""
 
 
 @dataclass(frozen=True)

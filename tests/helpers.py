@@ -24,6 +24,7 @@ from crossreel.trainers.engine.deepspeed_engine import Engine
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 _EXACT = {
+    "fps": 1,
     "epochs": 2,
     "keep_untrained": False,  # so that the saved model is a trained one
     "engine.precision": "fp32",

@@ -1,7 +1,7 @@
 """Train Dual Encoding, which finds the video that a sentence describes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from crossreel.core.data.clips import CaptionedClips
-from crossreel.core.data.frame_shards import decode_here
-from crossreel.core.data.prepare_videos import prepare_captions
-from crossreel.core.data.resident import Features
-from crossreel.core.media.sampling import Sampling
+from crossreel.core.data.features import Features
+from crossreel.core.data.prepare_videos import Sources, prepare_videos
+from crossreel.core.formats.annotations import read_queries
+from crossreel.core.formats.feature_files import unit_rows
 from crossreel.core.metrics.retrieval import first_hit_ranks, recall_metrics
 from crossreel.core.models import words
 from crossreel.core.models.dual_encoding import losses
@@ -27,18 +27,17 @@ from crossreel.core.models.packing import pack
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.parallel import batched
 from crossreel.core.runtime.progress import say
-from crossreel.core.runtime.storage import Location
 from crossreel.core.runtime.transfer import move
-from crossreel.core.types import Share
+from crossreel.core.types import Outcome, Query, Share
 from crossreel.trainers import generated_videos
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
-from crossreel.trainers.engine.report import Findings
 from crossreel.trainers.engine.task import Task
 
 Score = Callable[[Encoded, Encoded], Tensor]
 _MOST_WORDS = 20_000
 _ROWS_PER_BATCH = 256
 _COLLAPSED_SPREAD = 0.01
+_NO_OUTCOME = Outcome({}, np.empty(0, int), {})
 
 
 @dataclass
@@ -65,27 +64,21 @@ class CaptionTask(Task[DualEncodingConfig]):
     @staticmethod
     def generate_demo(folder: Path) -> None:
         generated_videos.write_backbone(folder / "backbone")
-        splits = generated_videos.write_moment_set(folder, {"train": 200, "val": 5, "test": 5})
-        prepare_captions(
-            folder / "videos", splits, None, folder / "data", Sampling(1.0), 0, decode_here
-        )
+        files = generated_videos.write_moment_set(folder, {"train": 200, "val": 5, "test": 5})
+        splits = {split: read_queries(file) for split, file in files.items()}
+        prepare_videos("captions", splits, Sources(folder / "videos", fps=1.0), folder / "data")
+
+    def open(self, splits: Sequence[str]) -> None:
+        self.splits = {split: CaptionedClips(self.data, split) for split in splits}
+        captions = [caption for split in self.splits.values() for caption in split.captions]
+        self.features = self.stream_features(captions, with_tokens=False)
 
     def prepare(self) -> None:
-        config = self.config.model
-        self.model_config = replace(config, alignment=config.alignment and self.uses_backbone)
-        features = self.features = (
-            self.feature_cache.videos(self.data.shards) if self.uses_backbone else self.data.shards
-        )
-        self.splits = {
-            split: CaptionedClips(self.data, split, features) for split in self.data.splits
-        }
-        train = self.train = self.splits["train"]
+        self.open(self.data.splits)
+        config, features, train = self.config.model, self.features, self.splits["train"]
         require(len(train.clips) > 1, f"{self.data.folder} needs at least two training clips.")
-        self.texts = None
-        if self.model_config.alignment:
-            captions = (text for split in self.splits.values() for text in split.texts)
-            self.texts = self.feature_cache.texts(captions, with_tokens=False)
-
+        self.model_config = replace(config, alignment=config.alignment and features.shares_a_space)
+        self.train = train
         self.caption_of, self.clip_of = train.pairs.T
         self.costs = np.minimum(train.clips[:, 2] - train.clips[:, 1], config.max_frames)[
             self.clip_of
@@ -98,12 +91,15 @@ class CaptionTask(Task[DualEncodingConfig]):
             words.count_words(train.texts), _MOST_WORDS, config.fewest_uses
         )
         self.lexicon = Lexicon(
-            train.frames([0], features)[0].shape[1], vocabulary, concepts, len(self.bank)
+            train.frames([0], features.videos)[0].shape[1], vocabulary, concepts, len(self.bank)
         )
         self._mine_targets()
         self.packer = Packer(config, self.lexicon, few_shapes=self.config.engine.compile)
-        self.train_features = self.device_budget.shards(features)
-        self.train_texts = self.texts and self.device_budget.shards(self.texts)
+        self.train_features = self.device_budget.features(features.videos, train.videos)
+        self.train_texts = None
+        if self.model_config.alignment and features.queries:
+            ids = [features.id_of(caption) for caption in train.captions]
+            self.train_texts = self.device_budget.features(features.queries, ids)
 
     def _mine_targets(self) -> None:
         """A concept's target is its count in a clip's captions, over the largest such count."""
@@ -118,11 +114,9 @@ class CaptionTask(Task[DualEncodingConfig]):
 
     def build_model(self) -> DualEncoder:
         model = DualEncoder(self.model_config, self.lexicon)
-        bank = _embeddings(
-            self.texts, [self.train.texts[row] for row in self.caption_of[self.bank]]
-        )
-        if bank is not None:
-            model.bank[:] = bank
+        if self.model_config.alignment:
+            captions = [self.train.captions[row] for row in self.caption_of[self.bank]]
+            model.bank[:] = torch.from_numpy(self.features.embeddings(captions))
         return model
 
     def load(self, share: Share) -> losses.Batch:
@@ -149,7 +143,9 @@ class CaptionTask(Task[DualEncodingConfig]):
         return losses.Batch(
             self.packer.videos(self.train.frames(clips, self.train_features)),
             self.packer.texts(texts),
-            _embeddings(self.train_texts, texts),
+            self._embeddings(
+                self.train_texts, [self.train.captions[row] for row in self.caption_of[own]]
+            ),
             *map(torch.from_numpy, arrays),
         )
 
@@ -160,49 +156,74 @@ class CaptionTask(Task[DualEncodingConfig]):
         word_count = self.word_counts[self.caption_of[samples]].sum()
         return model.flops(int(self.costs[samples].sum()), int(word_count), len(samples))
 
+    def _embeddings(self, features: Features | None, captions: Sequence[Query]) -> Tensor | None:
+        if features is None:
+            return None
+        ids = [self.features.id_of(caption) for caption in captions]
+        return pack([arrays["embedding"][None] for arrays in features.read_arrays(ids)])
+
     def _encode_all(self, count: int, encode: Callable[[list[int]], Encoded]) -> Encoded:
-        """Each worker encodes a stretch of the rows, and all get them all."""
-        mine = np.array_split(np.arange(count), self.world.size)[self.world.rank].tolist()
-        shares = self.world.together(
-            lambda: [
-                [part.cpu().numpy() for part in with_probs(encode(rows))]
-                for rows in batched(mine, _ROWS_PER_BATCH)
-            ]
-        )
-        columns = zip(*(batch for share in shares for batch in share), strict=True)
+        def encode_some(rows: Sequence[int]) -> Iterator[list[np.ndarray]]:
+            for batch in batched(rows, _ROWS_PER_BATCH):
+                yield [part.cpu().numpy() for part in with_probs(encode(batch))]
+
+        columns = zip(*self.over_workers(range(count), encode_some), strict=True)
         return Encoded(
             *(torch.from_numpy(np.concatenate(c)).to(self.world.device) for c in columns)
         )
 
     def encode(self, model: DualEncoder, clips: CaptionedClips) -> tuple[Encoded, Encoded]:
         def texts(rows: list[int]) -> Encoded:
-            own = [clips.texts[row] for row in rows]
+            captions = [clips.captions[row] for row in rows]
+            features = self.features.queries if model.config.alignment else None
+            words = model.packer.texts([caption.text for caption in captions])
             return model.encode_texts(
-                *move((self.packer.texts(own), _embeddings(self.texts, own)), self.world.device)
+                *move((words, self._embeddings(features, captions)), self.world.device)
             )
 
         def videos(rows: list[int]) -> Encoded:
-            return model.encode_videos(
-                move(self.packer.videos(clips.frames(rows, self.features)), self.world.device)
-            )
+            packed = model.packer.videos(clips.frames(rows, self.features.videos))
+            return model.encode_videos(move(packed, self.world.device))
 
         return self._encode_all(len(clips.texts), texts), self._encode_all(len(clips.clips), videos)
 
-    def evaluate(self, model: DualEncoder, split: str) -> dict[str, float]:
+    def outcome(self, model: DualEncoder, split: str) -> Outcome:
         clips = self.splits[split]
         if not len(clips.pairs):
-            return {}
+            return _NO_OUTCOME
         texts, videos = self.encode(model, clips)
         if not self.world.is_leader:
-            return {}
-        metrics = _recalls(model.score, texts, videos, clips)
-        metrics["spread"] = min(_spread(texts), _spread(videos))
-        if metrics["spread"] < _COLLAPSED_SPREAD:
+            return _NO_OUTCOME
+        outcome = _recalls(model.score, texts, videos, clips)
+        outcome.metrics["spread"] = min(_spread(texts), _spread(videos))
+        if outcome.metrics["spread"] < _COLLAPSED_SPREAD:
             say(
                 f"The learned embeddings have collapsed: all of {split}'s are nearly equal. Lower "
                 "optimizer.lr, or check that the videos and the captions differ."
             )
-        return metrics
+        return outcome
+
+    def zero_shot(self, split: str) -> Outcome | None:
+        """By the cosine with a clip's mean frame."""
+        clips = self.splits[split]
+        if not self.features.shares_a_space or not len(clips.pairs):
+            return None
+
+        def means(rows: Sequence[int]) -> Iterator[np.ndarray]:
+            for batch in batched(rows, 32):
+                for frames in clips.frames(batch, self.features.videos):
+                    yield unit_rows(np.asarray(frames).mean(0, np.float32))
+
+        videos = np.stack(self.over_workers(range(len(clips.clips)), means))
+        return _by_inner_product(self.features.embeddings(clips.captions), videos, clips)
+
+    def chance(self, split: str) -> Outcome:
+        clips = self.splits[split]
+        if not len(clips.pairs):
+            return _NO_OUTCOME
+        rng = np.random.default_rng(0)
+        texts, videos = (rng.normal(size=(len(own), 16)) for own in (clips.texts, clips.clips))
+        return _by_inner_product(texts, videos, clips)
 
     def score(self, metrics: dict[str, float]) -> float:
         return metrics["SumR"]
@@ -210,38 +231,31 @@ class CaptionTask(Task[DualEncodingConfig]):
     def describe(self) -> dict[str, Any]:
         return {"model": asdict(self.model_config), "lexicon": asdict(self.lexicon)}
 
-    def finish(self, model: DualEncoder, run: Location) -> Findings:
-        findings = Findings()
-        for split, clips in self.splits.items():
-            if split != "train" and len(clips.pairs) and model.config.alignment:
-                texts, videos = self.encode(model, clips)
-                findings.baselines[f"{split}, zero-shot"] = _recalls(
-                    _backbone_alone, texts, videos, clips
-                )
-        return findings
+
+def _by_inner_product(texts: np.ndarray, videos: np.ndarray, clips: CaptionedClips) -> Outcome:
+    def encoded(vectors: np.ndarray) -> Encoded:
+        latent = torch.from_numpy(vectors).float()
+        return Encoded(latent[:, :0], latent, latent[:, :0])
+
+    return _recalls(lambda a, b: a.latent @ b.latent.T, encoded(texts), encoded(videos), clips)
 
 
-def _embeddings(features: Features | None, texts: Sequence[str]) -> Tensor | None:
-    if features is None:
-        return None
-    return pack([arrays["embedding"][None] for arrays in features.read_arrays(texts)])
-
-
-def _backbone_alone(queries: Encoded, gallery: Encoded) -> Tensor:
-    return queries.aligned[:, 0, :-1] @ gallery.aligned[:, 0, :-1].T
-
-
-def _recalls(
-    score: Score, texts: Encoded, videos: Encoded, clips: CaptionedClips
-) -> dict[str, float]:
+def _recalls(score: Score, texts: Encoded, videos: Encoded, clips: CaptionedClips) -> Outcome:
     metrics: dict[str, float] = {}
+    ranks = {}
     for direction, queries, gallery, pairs, missed in (
         ("t2v", texts, videos, clips.pairs, clips.missed_captions),
         ("v2t", videos, texts, clips.pairs[:, ::-1], clips.missed_videos),
     ):
-        ranks = [*_ranks(score, queries, gallery, pairs), *[len(gallery.latent) + 10] * missed]
-        metrics |= {f"{direction}_{name}": v for name, v in recall_metrics(np.array(ranks)).items()}
-    return metrics | {"SumR": round(sum(v for name, v in metrics.items() if "R@" in name), 2)}
+        found = [*_ranks(score, queries, gallery, pairs), *[len(gallery.latent) + 10] * missed]
+        ranks[direction] = np.array(found)
+        metrics |= {
+            f"{direction}_{name}": v for name, v in recall_metrics(ranks[direction]).items()
+        }
+    metrics["SumR"] = round(sum(value for name, value in metrics.items() if "R@" in name), 2)
+    names = [caption.video for caption in clips.captions] + [""] * clips.missed_captions
+    by_query = {f"t2v_R@{k}": 100.0 * (ranks["t2v"] <= k) for k in (1, 5, 10)}
+    return Outcome(metrics, np.unique(names, return_inverse=True)[1], by_query)
 
 
 def _ranks(score: Score, queries: Encoded, gallery: Encoded, pairs: np.ndarray) -> np.ndarray:

@@ -142,7 +142,8 @@ def write_backbone(
     import torch
     import transformers
 
-    transformers.logging.disable_progress_bar()
+    from crossreel.core.backbones.backbone import quiet_transformers
+
     vocabulary = {word: id_ for id_, word in enumerate(["<unk>", *WORDS, "<end>"])}
     end = vocabulary["<end>"]
     tower = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
@@ -169,7 +170,8 @@ def write_backbone(
         )
         for layer in model.vision_model.encoder.layers:
             layer.self_attn.v_proj.weight *= 4
-    model.save_pretrained(folder)
+    with quiet_transformers():
+        model.save_pretrained(folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     words.post_processor = tokenizers.processors.TemplateProcessing(

@@ -1,5 +1,6 @@
 """Train ICCA, which retrieves images by text and texts by image."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -21,7 +22,7 @@ from crossreel.core.models.icca.model import ICCA, MODALITIES, Batch, collate
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.storage import Location
-from crossreel.core.types import Share
+from crossreel.core.types import Outcome, Share
 from crossreel.trainers import generated_videos
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
 from crossreel.trainers.engine.report import Card, Findings, Picture, chart, picture
@@ -90,15 +91,19 @@ class PairTask(Task[ICCAConfig]):
             Phase("student", student_epochs, "student."),
         ]
 
-    def prepare(self) -> None:
+    def open(self, splits: Sequence[str]) -> None:
         config, cache, bag_size = self.config, None, None
-        if self.uses_backbone:
-            cache = self.feature_cache
+        self.curves: dict[str, dict[str, list[float]]] = {}
+        if "frames" in self.data.parts:
+            cache = self.cache_for(self.encoder)
             if config.texts == "backbone":
                 self.encoder.backbone.require_text_tower()
             if config.texts == "words" or not self.encoder.backbone.has_text_tower:
                 bag_size = config.vocabulary
         self.features = PairFeatures(self.data, cache, bag_size, self.device_budget)
+
+    def prepare(self) -> None:
+        self.open(self.data.splits)
         train = self.features.splits["train"]
         self.label_names = label_names(train)
         self.labels = label_matrix(train.rows, self.label_names)
@@ -110,7 +115,6 @@ class PairTask(Task[ICCAConfig]):
             one_label_each=bool((self.labels.sum(1) == 1).all()),
         )
         self.label_vectors = self._label_vectors()
-        self.curves: dict[str, dict[str, list[float]]] = {}
 
     def _label_vectors(self) -> Tensor | None:
         source = self.config.label_vectors
@@ -158,7 +162,11 @@ class PairTask(Task[ICCAConfig]):
                 rows = self.features.of(
                     split, np.arange(start, min(start + _ROWS_PER_BATCH, count))
                 )[side]
-                parts.append(model.student.embed(modality, rows.to(self.world.device)).cpu())
+                parts.append(
+                    getattr(model, "student", model)
+                    .embed(modality, rows.to(self.world.device))
+                    .cpu()
+                )
             sides.append(torch.cat(parts).numpy())
         return sides
 
@@ -181,7 +189,16 @@ class PairTask(Task[ICCAConfig]):
             )
         }
 
-    def evaluate(self, model: ICCA, split: str) -> dict[str, float]:
+    def outcome(self, model: ICCA, split: str) -> Outcome:
+        return Outcome(self._metrics(model, split), np.empty(0, int), {})
+
+    def zero_shot(self, split: str) -> Outcome | None:
+        return None
+
+    def chance(self, split: str) -> Outcome:
+        return Outcome({}, np.empty(0, int), {})
+
+    def _metrics(self, model: ICCA, split: str) -> dict[str, float]:
         if not self.world.is_leader or not self.features.splits[split].rows:
             return {}
         found = self.precision(model, split)
@@ -216,7 +233,7 @@ class PairTask(Task[ICCAConfig]):
         rows, embedded = self.features.splits["val"].rows, self.embed(model, "val")
 
         def shown(row: dict[str, Any], modality: str) -> str:
-            if not self.uses_backbone:
+            if "frames" not in self.data.parts:
                 return f"row {int(row['image']) + 1}, labelled {', '.join(row['labels'])}"
             if modality == "text":
                 return row["captions"][0]

@@ -1,32 +1,28 @@
 """A split of prepared captions, as clips and the sentences that describe them."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
 from crossreel.core.data.dataset import Dataset
-from crossreel.core.data.resident import Features
-from crossreel.core.formats.annotations import parse_queries
+from crossreel.core.data.features import Features
 from crossreel.core.models.packing import Rows
-from crossreel.core.shards import ShardSet
-from crossreel.core.types import frame_range
+from crossreel.core.types import Query, frame_range
 
 
 class CaptionedClips:
-    def __init__(self, data: Dataset, split: str, features: ShardSet) -> None:
-        self.texts: list[str] = []
-        fps = (data.manifest["sampling"] or {"fps": 0})["fps"]
+    def __init__(self, data: Dataset, split: str) -> None:
+        self.captions: list[Query] = []
+        fps = data.fps or 0
         videos: dict[str, int] = {}
         clips: dict[tuple[int, int, int], int] = {}
         pairs, missed = [], []
-        for query in parse_queries(Path(split), data.text(split)):
+        for query in data.queries(split):
+            if query.absent:
+                continue
             ranges = []
-            if entry := features.entries.get(query.video):
-                frames, windows = (
-                    entry.facts["frames"],
-                    query.usable_windows(entry.facts["duration"]),
-                )
+            if facts := data.videos.get(query.video):
+                frames, windows = facts["frames"], query.usable_windows(facts["duration"])
                 ranges = [frame_range((a * fps, b * fps), frames) for a, b in windows]
                 ranges = ranges if query.windows else [(0, frames)]
             if not ranges:
@@ -34,9 +30,10 @@ class CaptionedClips:
                 continue
             video = videos.setdefault(query.video, len(videos))
             pairs += [
-                (len(self.texts), clips.setdefault((video, *own), len(clips))) for own in ranges
+                (len(self.captions), clips.setdefault((video, *own), len(clips))) for own in ranges
             ]
-            self.texts.append(query.text)
+            self.captions.append(query)
+        self.texts = [caption.text for caption in self.captions]
         self.videos = list(videos)
         self.clips = np.array(list(clips), dtype=int).reshape(-1, 3)
         """Each clip's video, first frame, and frame after its last."""
@@ -50,13 +47,9 @@ class CaptionedClips:
 
     def frames(self, clips: Sequence[int] | np.ndarray, features: Features) -> list[Rows]:
         chosen = self.clips[clips].tolist()
-        arrays: Sequence[Mapping[str, Rows]] = features.read_arrays(
-            [self.videos[video] for video, _, _ in chosen]
-        )
-        return [
-            own["embedding"][first:stop]
-            for own, (_, first, stop) in zip(arrays, chosen, strict=True)
-        ]
+        names = [self.videos[video] for video, _, _ in chosen]
+        arrays = features.read_arrays(names, [slice(first, stop) for _, first, stop in chosen])
+        return [own["embedding"] for own in arrays]
 
     def negatives(self, pairs: np.ndarray) -> np.ndarray:
         """Which of these pairs may count against each other: not those that share frames of one

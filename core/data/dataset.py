@@ -1,47 +1,55 @@
 """The folder that `prepare` writes: shards, one JSON Lines file a split, and a manifest."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from crossreel.core.data import streams
+from crossreel.core.formats.annotations import parse_queries
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.claim import claimed
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.progress import say, say_some
 from crossreel.core.runtime.storage import Location
 from crossreel.core.shards import ShardSet
 from crossreel.core.shards.local_cache import LocalCache
+from crossreel.core.types import Query
 
 SPLITS = ("train", "val", "test")
+KINDS = ("moments", "captions", "pairs")
 _MANIFEST, _UNFINISHED = "dataset.json", "unfinished.json"
 _CARVED_FRACTION = 0.1
 
 
 def _manifest_format(kind: str) -> storage.Format:
     remedy = f"Give --data a folder made by `crossreel prepare {kind}`."
-    return storage.Format(f"crossreel {kind} data", 1, remedy)
+    return storage.Format(f"crossreel {kind} data", 2, remedy)
 
 
-def begin(out: Location, *plan: Any) -> None:
-    """Claim an empty folder, or one that an interrupted `prepare` with the same plan left."""
-    claim = json.dumps({"plan": storage.digest_of(*plan)}).encode()
-    names = storage.names_in(out)
-    resumable = (
-        _UNFINISHED in names
-        and _MANIFEST not in names
-        and (names == [_UNFINISHED] or storage.read_bytes(out / _UNFINISHED) == claim)
-    )
-    require(
-        not names or resumable,
-        f"{out} already holds files, and is never overwritten. Choose another --out, or remove it.",
-    )
-    storage.remove_unfinished(out / "frames")
-    storage.write_bytes(out / _UNFINISHED, claim)
+def kind_of(folder: Location) -> str:
+    path = folder / _MANIFEST
+    head = storage.read_bytes(path)[:100] if storage.exists(path) else b""
+    return next((kind for kind in KINDS if _manifest_format(kind).kind.encode() in head), KINDS[0])
+
+
+@contextmanager
+def preparing(out: Location) -> Iterator[None]:
+    """Hold an empty folder, or one that an interrupted `prepare` left."""
+    with claimed(out, _UNFINISHED, "--out"):
+        storage.write_bytes(out / _UNFINISHED, b"{}\n")
+        for name in storage.names_in(out):
+            storage.remove_unfinished(out / name)
+        yield
 
 
 def finish(
     out: Location,
     kind: str,
-    shards: ShardSet,
+    parts: Sequence[ShardSet],
     splits: Mapping[str, Iterable[dict[str, Any]]],
     **facts: Any,
 ) -> None:
@@ -53,31 +61,34 @@ def finish(
         storage.write_bytes(out / f"{split}.jsonl", content)
         checksums[split], counts[split] = storage.digest(content), len(lines)
     manifest = {
+        "skipped": parts[0].skipped,
         **facts,
-        "shards": [f"{shard.parent.name}/{shard.name}" for shard in shards.shards],
+        "shards": [f"{s.parent.name}/{s.name}" for part in parts for s in part.shards],
         "splits": checksums,
-        "skipped": shards.skipped,
     }
     _manifest_format(kind).write(out / _MANIFEST, manifest)
     storage.remove(out / _UNFINISHED)
     say(f"Prepared {out}: " + ", ".join(f"{count} {split}" for split, count in counts.items()))
 
 
-def carve(train_ids: Iterable[str], split: str = "val", most: int | None = None) -> set[str]:
-    """A tenth of the training videos or images, chosen by name alone."""
-    ordered = sorted(set(train_ids), key=lambda id_: storage.digest(id_.encode()))
-    count = min(max(1, round(_CARVED_FRACTION * len(ordered))), len(ordered) - 1)
-    held_out = set(ordered[:count][:most])
+def carve(content: Mapping[str, str], split: str = "val", most: int | None = None) -> set[str]:
+    """A tenth of the training files, chosen by name. Files of equal `content` stay together."""
+    copies = defaultdict(list)
+    for id_ in sorted(content, key=lambda id_: storage.digest(id_.encode())):
+        copies[content[id_]].append(id_)
+    count = min(max(1, round(_CARVED_FRACTION * len(copies))), len(copies) - 1)
+    held_out = {id_ for ids in list(copies.values())[:count][:most] for id_ in ids}
     if held_out:
-        say(f"No {split} split was given: holding out {len(held_out)} of {len(ordered)}.")
+        say(f"No {split} split was given: holding out {len(held_out)} of {len(content)}.")
     return held_out
 
 
-def report_overlap(ids_by_split: Mapping[str, set[str]]) -> dict[str, list[str]]:
-    """Tell the user of files that are both trained on and evaluated."""
+def report_overlap(content_by_split: Mapping[str, Mapping[str, str]]) -> dict[str, list[str]]:
+    """Tell the user of files that are evaluated, and trained on under any name."""
+    trained = set(content_by_split["train"].values())
     overlap = {
-        split: sorted(ids & ids_by_split["train"])
-        for split, ids in ids_by_split.items()
+        split: sorted(id_ for id_, own in content.items() if own in trained)
+        for split, content in content_by_split.items()
         if split in SPLITS[1:]
     }
     for split, ids in overlap.items():
@@ -91,16 +102,31 @@ class Dataset:
     def __init__(self, folder: Location, kind: str, cache: LocalCache | None = None) -> None:
         self.folder = folder
         self.manifest = _manifest_format(kind).read(folder / _MANIFEST)
-        names = self.manifest["shards"]
-        require(
-            not any(".." in name or name.startswith("/") for name in names),
-            f"{folder / _MANIFEST} names a shard outside its folder. Prepare the data again.",
-        )
-        self.shards = ShardSet([folder / name for name in names], cache)
+        by_part = defaultdict(list)
+        for name in self.manifest["shards"]:
+            require(
+                ".." not in name and not name.startswith("/"),
+                f"{folder / _MANIFEST} names a shard outside its folder. Prepare the data again.",
+            )
+            by_part[name.partition("/")[0]].append(folder / name)
+        self.parts = {part: ShardSet(paths, cache) for part, paths in by_part.items()}
+        """Whichever it has of frames, features, transcripts and queries, in that order."""
+        self.shards = next(iter(self.parts.values()))
+        self.streams = streams.read_streams(self.manifest)
+        self.fps = self.streams[0].fps
         self.splits: list[str] = list(self.manifest["splits"])
 
+    @cached_property
+    def videos(self) -> dict[str, dict[str, Any]]:
+        """The `frames` and `duration` of each video that could be read."""
+        facts = ((id_, entry.facts) for id_, entry in self.shards.entries.items())
+        return {id_: own for id_, own in facts if own and id_ not in self.manifest["skipped"]}
+
     def fingerprint(self) -> str:
-        return storage.digest_of(self.shards.fingerprint(), self.manifest["splits"])
+        facts: list[Any] = [part.fingerprint() for part in self.parts.values()]
+        if self.fps and "frames" not in self.parts:  # frames tell their own rate
+            facts.append(self.fps)
+        return storage.digest_of(*facts, self.manifest["splits"])
 
     def text(self, split: str) -> str:
         path = self.folder / f"{split}.jsonl"
@@ -113,3 +139,6 @@ class Dataset:
 
     def rows(self, split: str) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.text(split).splitlines()]
+
+    def queries(self, split: str) -> list[Query]:
+        return parse_queries(Path(split), self.text(split))

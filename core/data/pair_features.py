@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from crossreel.core.data.dataset import Dataset
-from crossreel.core.data.feature_cache import FeatureCache
-from crossreel.core.data.resident import DeviceBudget
+from crossreel.core.data.feature_cache import CachedFeatures, FeatureCache
+from crossreel.core.data.features import DeviceBudget
 from crossreel.core.models import words
 from crossreel.core.models.packing import Rows, Segments
 from crossreel.core.runtime import storage
@@ -46,7 +46,9 @@ def label_names(*splits: Split) -> list[str]:
     return sorted({label for split in splits for row in split.rows for label in row["labels"]})
 
 
-def _from_shards(shards: ShardSet, ids: Sequence[str], field: str, rows: int) -> np.ndarray:
+def _from_shards(
+    shards: ShardSet | CachedFeatures, ids: Sequence[str], field: str, rows: int
+) -> np.ndarray:
     def blocks() -> Iterator[np.ndarray]:
         for group in batched(ids, 32):
             yield np.vstack([arrays[field] for arrays in shards.read_arrays(group)])

@@ -9,12 +9,11 @@ import numpy as np
 
 from crossreel.core import shards
 from crossreel.core.data import dataset
-from crossreel.core.data.frame_shards import Decoder, write_frame_shards
+from crossreel.core.data.frame_shards import Decoder, content_of, write_frame_shards
 from crossreel.core.formats import pair_sources
 from crossreel.core.formats.pair_sources import LabelledPair
 from crossreel.core.media.listing import IMAGE_SUFFIXES, MediaFolder
 from crossreel.core.media.sampling import Sampling
-from crossreel.core.runtime import storage
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.progress import say_some
 from crossreel.core.runtime.storage import Location
@@ -56,9 +55,13 @@ def prepare_pairs(
     for pair in pairs:
         pair.image = media.find(pair.image, pair.place)
     names = sorted({pair.image for pair in pairs})
-    dataset.begin(out, str(media.folder), names, asdict(sampling))
-    frames = write_frame_shards(out / "frames", media.folder, names, sampling, max_skipped, decoder)
-    return _finish(out, pairs, frames, sampling=asdict(sampling), **facts)
+    with dataset.preparing(out):
+        frames = write_frame_shards(
+            out / "frames", media.folder, names, sampling, max_skipped, decoder
+        )
+        say_some("Images skipped", [f"{name}: {why}" for name, why in frames.skipped.items()])
+        content = content_of(frames, frames.entries)
+        return _finish(out, pairs, frames, content, sampling=asdict(sampling), **facts)
 
 
 def _labelled(pairs: list[LabelledPair], source: Path) -> tuple[list[LabelledPair], dict[str, Any]]:
@@ -72,25 +75,36 @@ def _labelled(pairs: list[LabelledPair], source: Path) -> tuple[list[LabelledPai
     return kept, {"unlabelled": unlabelled}
 
 
-def _carve(pairs: list[LabelledPair], split: str) -> None:
+def _carve(pairs: list[LabelledPair], split: str, content: dict[str, str]) -> None:
     train = [pair for pair in pairs if pair.split == "train"]
-    held_out = dataset.carve((pair.image for pair in train), split, _MOST_CARVED)
+    held_out = dataset.carve(
+        {p.image: content.get(p.image, p.image) for p in train}, split, _MOST_CARVED
+    )
     for pair in train:
         if pair.image in held_out:
             pair.split = split
 
 
-def _finish(out: Location, pairs: list[LabelledPair], stored: ShardSet, **facts: Any) -> None:
+def _finish(
+    out: Location,
+    pairs: list[LabelledPair],
+    stored: ShardSet,
+    content: dict[str, str],
+    **facts: Any,
+) -> None:
     if not any(pair.split == "val" for pair in pairs):
-        _carve(pairs, "val")
+        _carve(pairs, "val", content)
     splits: dict[str, list[dict[str, Any]]] = {}
     for pair in pairs:
         row = {"image": pair.image, "captions": pair.captions, "labels": pair.labels}
         splits.setdefault(pair.split, []).append(row)
     overlap = dataset.report_overlap(
-        {s: {row["image"] for row in rows} for s, rows in splits.items()}
+        {
+            s: {row["image"]: content.get(row["image"], row["image"]) for row in rows}
+            for s, rows in splits.items()
+        }
     )
-    dataset.finish(out, "pairs", stored, splits, overlap=overlap, **facts)
+    dataset.finish(out, "pairs", [stored], splits, overlap=overlap, **facts)
 
 
 def _prepare_features(files: list[Path], out: Location) -> None:
@@ -107,7 +121,7 @@ def _prepare_features(files: list[Path], out: Location) -> None:
     everything = pairs
     pairs, facts = _labelled(pairs, files[0])
     if parts[0].split == UNSPLIT:
-        _carve(pairs, "test")
+        _carve(pairs, "test", {})
     broken: list[int] = []
 
     def blocks() -> Iterator[shards.Sample]:
@@ -124,10 +138,11 @@ def _prepare_features(files: list[Path], out: Location) -> None:
                 yield shards.array_sample(str(first), {"image": image, "text": text})
                 first += len(image)
 
-    dataset.begin(out, [storage.file_state(file) for file in files])
-    stored = shards.write_shards(out / "features", blocks(), _SAMPLES_PER_SHARD)
-    say_some(
-        "Samples with NaN or infinite features, skipped", [everything[row].place for row in broken]
-    )
-    stored.skipped = {str(row): "its features are not finite" for row in broken}
-    _finish(out, pairs, stored, sampling=None, rows=len(everything), **facts)
+    with dataset.preparing(out):
+        stored = shards.write_shards(out / "features", blocks(), _SAMPLES_PER_SHARD)
+        say_some(
+            "Samples with NaN or infinite features, skipped",
+            [everything[row].place for row in broken],
+        )
+        stored.skipped = {str(row): "its features are not finite" for row in broken}
+        _finish(out, pairs, stored, {}, sampling=None, rows=len(everything), **facts)

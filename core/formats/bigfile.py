@@ -2,12 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from crossreel.core import shards
 from crossreel.core.formats import text_files
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.text import read_text
@@ -40,19 +38,5 @@ class BigFile:
             numbered = video and number.isdecimal()
             self.rows[video if numbered else id_].append((int(number) if numbered else 0, row))
 
-    def find(self, id_: str, place: str) -> str:
-        video = id_ if id_ in self.rows else id_.rpartition(".")[0]
-        require(
-            video in self.rows, f"{place}: no frames for '{id_}' in {self.folder}. Remove the line."
-        )
-        return video
-
-    def samples(self, videos: Iterable[str], skipped: dict[str, str]) -> Iterator[shards.Sample]:
-        for video in videos:
-            frames = self.features[[row for _, row in sorted(self.rows[video])]]
-            if np.isfinite(frames).all():
-                yield shards.array_sample(
-                    video, {"embedding": frames}, frames=len(frames), duration=0.0
-                )
-            else:
-                skipped[video] = "its features are not finite"
+    def read(self, video: str) -> dict[str, np.ndarray]:
+        return {"": self.features[[row for _, row in sorted(self.rows[video])]]}

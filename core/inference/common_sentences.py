@@ -3,7 +3,11 @@
 import numpy as np
 import torch
 
+from crossreel.core.backbones.encoder import Encoder
 from crossreel.core.data.feature_cache import FeatureCache
+from crossreel.core.data.stream_features import Encoders
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.world import World
 
 _SUBJECTS = ("a man", "a woman", "a child", "a group of people")
 _ACTIONS = (
@@ -24,7 +28,11 @@ _SENTENCES = [f"{who} is {what}" for who in _SUBJECTS for what in _ACTIONS.split
 ]
 
 
-def common_bank(cache: FeatureCache) -> torch.Tensor:
-    arrays = cache.texts(_SENTENCES, with_tokens=False).read_arrays(_SENTENCES)
-    embeddings = np.stack([own["embedding"] for own in arrays])
-    return torch.from_numpy(embeddings).to(cache.encoder.device, torch.float32)
+def common_bank(encoders: Encoders) -> torch.Tensor:
+    def cache_for(encoder: Encoder) -> FeatureCache:  # apart, so that it is found at once
+        return FeatureCache(encoder, storage.user_cache() / "common sentences", World())
+
+    arrays = encoders.text_features(_SENTENCES, cache_for, with_tokens=False).read_arrays(
+        _SENTENCES
+    )
+    return torch.from_numpy(np.stack([own["embedding"] for own in arrays])).float()

@@ -1,36 +1,44 @@
 """Find moments in a user's own videos."""
 
+import filecmp
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, takewhile, zip_longest
 from pathlib import Path
 
 import torch
+from PIL import PngImagePlugin
 
 from crossreel.core.backbones.encoder import Arrays, Encoder, FeatureConfig
 from crossreel.core.backbones.files import DEFAULT_BACKBONE
-from crossreel.core.data.feature_cache import FeatureCache
+from crossreel.core.data.stream_features import Encoders
+from crossreel.core.data.streams import Stream, join_query
+from crossreel.core.formats import feature_files
+from crossreel.core.formats.array_files import ARRAY_SUFFIXES
+from crossreel.core.formats.subtitles import SUBTITLE_SUFFIXES
 from crossreel.core.formats.text_files import parse_text, reading
 from crossreel.core.inference import timeline
 from crossreel.core.inference.common_sentences import common_bank
 from crossreel.core.inference.file_features import FileEncoder, FileFeatures
 from crossreel.core.inference.moment_predictor import MomentPredictor
-from crossreel.core.inference.saved_model import SavedModel, load_learned
+from crossreel.core.inference.saved_model import load_model
+from crossreel.core.inference.stream_files import StreamFiles
 from crossreel.core.media.cut import write_clip
 from crossreel.core.media.listing import MediaFolder
 from crossreel.core.media.sampling import Sampling
 from crossreel.core.media.video import read_frames
-from crossreel.core.models.vmrnet.config import ModelConfig, Widths
+from crossreel.core.models.moments import MomentModel
 from crossreel.core.models.vmrnet.inputs import Pair
-from crossreel.core.models.vmrnet.model import VMRNet
-from crossreel.core.runtime import hardware, settings, storage
+from crossreel.core.models.vmrnet.zero_shot import ZeroShot
+from crossreel.core.runtime import hardware, storage
 from crossreel.core.runtime.errors import UserError, require
 from crossreel.core.runtime.progress import Progress, say_some
-from crossreel.core.runtime.world import World
 from crossreel.core.types import MISS, Prediction, Query
 
-_TOWER = "vision.tower."
+_MARK = b"Software", b"crossreel timeline"
 
 
 @dataclass(frozen=True)
@@ -39,13 +47,18 @@ class Moment:
     start: float
     end: float
     score: float
+    match: float = 0.0
+    source: str = "picture"
+    """Or "speech"."""
+    text: str = ""
+    """The words that are said."""
 
 
 class Finder:
     """Encode a video once, then ask it many questions.
 
     Args:
-        model: A VMRNet run or saved model. Without one, the backbone answers zero-shot.
+        model: A moment model's run or folder. Without one, the backbone answers zero-shot.
         backbone: Hugging Face id or folder. With `model`, where that model's backbone now is.
         fps: Frames a second, for zero-shot (default 0.5). A model keeps its own.
         encoder: For zero-shot, a backbone that is already open.
@@ -59,45 +72,71 @@ class Finder:
         *,
         encoder: Encoder | None = None,
     ) -> None:
-        device, network = hardware.default_device(), None
-        sampling = Sampling(0.5 if fps is None else fps)
-        if model is None:
-            encoder = encoder or Encoder(str(backbone or DEFAULT_BACKBONE), FeatureConfig(), device)
-        else:
-            saved = SavedModel.open(model, "vmrnet")
-            encoder, sampling = (
-                saved.encoder(device, backbone),
-                Sampling(**saved.config["sampling"]),
-            )
+        device = hardware.default_device()
+        self.network = (
+            None if model is None else load_model(model, backbone, MomentModel).to(device)
+        )
+        if self.network:
+            self.encoders = self.network.saved.encoders(device)
+            rate = self.encoders.streams[0].fps
             require(
-                fps in (None, sampling.fps),
-                f"{model} was trained at {sampling.fps} frames a second. Drop --fps.",
+                fps in (None, rate), f"{model} was trained at {rate} frames a second. Drop --fps."
             )
-            config = settings.from_dict(ModelConfig, saved.config["model"])
-            network = VMRNet(config, Widths(**saved.config["widths"]))
-            if config.unfrozen_layers:
-                names = [name for name in saved.weights if name.startswith(_TOWER)]
-                tuned = {name.removeprefix(_TOWER): saved.weights.pop(name) for name in names}
-                encoder.tune(tuned, saved.facts["checksum"])
-            load_learned(network, saved.weights, saved.folder)
-            network.to(device).eval()
-        encoder.backbone.require_text_tower()
+            sampling = Sampling(**self.network.saved.config["sampling"] or {"fps": rate})
+        else:
+            sampling = Sampling(0.5 if fps is None else fps)
+            encoder = encoder or Encoder(str(backbone or DEFAULT_BACKBONE), FeatureConfig(), device)
+            encoder.backbone.require_text_tower()
+            if encoder.has_image_tower:
+                self.encoders = Encoders(
+                    [Stream("frames", "frames", sampling.fps, weight=1)], encoder
+                )
+            else:
+                spoken = Stream("transcripts", "transcript", sampling.fps, weight=1)
+                self.encoders = Encoders([spoken], encoder, encoder)
         assert sampling.fps
-        self.encoder, self.files = encoder, FileEncoder(encoder, sampling)
-        self.predictor = MomentPredictor(network or self.common_bank, sampling.fps, device)
+        self.device, self.streams = device, StreamFiles(self.encoders, sampling)
+        self.predictor = MomentPredictor(
+            self.network or ZeroShot(self.common_bank), sampling.fps, device
+        )
+
+    @property
+    def encoder(self) -> Encoder:
+        """The backbone."""
+        require(
+            self.encoders.backbone, "This model was trained on ready features, with no encoder."
+        )
+        assert self.encoders.backbone
+        return self.encoders.backbone
+
+    @property
+    def files(self) -> FileEncoder:
+        return FileEncoder(self.encoder, self.streams.sampling)
 
     @cached_property
     def common_bank(self) -> torch.Tensor:
-        return common_bank(FeatureCache(self.encoder, storage.user_cache() / "features", World()))
+        return common_bank(self.encoders).to(self.device)
 
     def encode(self, video: str | Path) -> "EncodedVideo":
-        """Features are kept in the user's cache folder until the file changes."""
-        (features,) = self.files.encode([Path(video)])
+        """A video, or for a model of other streams its features or transcript. Frames' features are
+        kept in the user's cache folder until the file changes."""
+        (features,) = self.streams.encode([Path(video)])
         if isinstance(features, str):
             raise UserError(f"Cannot read the video {video}: {features}. Check the file.")
         return EncodedVideo(self, str(video), features)
 
     def encode_queries(self, queries: Sequence[str]) -> list[Arrays]:
+        """Sentences; for a model trained with ready queries, the paths of their features."""
+        if self.encoders.ready_queries:
+            for query in queries:
+                require(
+                    os.path.isfile(query),  # noqa: PTH113 (a long sentence is no error)
+                    "This model was trained with --query_features, so it cannot read a sentence. "
+                    "Give the file of the query's features, or use `evaluate --data`.",
+                )
+            require(not self.encoders.sentences, "This model works only on prepared data.")
+            main = [feature_files.read_query(Path(query)) for query in queries]
+            return [join_query(self.encoders.streams, own, own) for own in main]
         with reading("The query", "a sentence"):
             texts = [parse_text(query, "query") for query in queries]
         encoded = list(self.encoder.encode_texts(texts))
@@ -105,18 +144,34 @@ class Finder:
             text[:70] + "…" for text, (_, was_cut) in zip(texts, encoded, strict=True) if was_cut
         ]
         say_some(f"Queries cut to {self.encoder.max_tokens} tokens", cut, shown=1)
-        return [arrays for arrays, _ in encoded]
+        sentences, spoken = self.encoders.sentences, encoded
+        if sentences and sentences is not self.encoder:
+            spoken = list(sentences.encode_texts(texts))
+        return [
+            join_query(self.encoders.streams, own, other)
+            for (own, _), (other, _) in zip(encoded, spoken, strict=True)
+        ]
 
     def predict(self, videos: Path, queries: Sequence[Query]) -> list[Prediction]:
-        """One prediction a query; an empty one where the video cannot be read."""
-        folder, rows_by_file = MediaFolder(videos), defaultdict(list)
+        """One prediction a query; an empty one where the video is missing or cannot be read."""
+        folder, rows_by_file, missing = (
+            MediaFolder(videos, self.streams.suffixes),
+            defaultdict(list),
+            {},
+        )
         for row, query in enumerate(queries):
-            rows_by_file[folder.find(query.video, query.place)].append(row)
+            if file := folder.lookup(query.video, query.place):
+                rows_by_file[file].append(row)
+            else:
+                missing[query.video] = (
+                    f"{query.video}: no file ({query.place}).{folder.hint(query.video)}"
+                )
         texts = self.encode_queries([query.text for query in queries])
-        progress, answered, skipped = Progress("Videos", len(rows_by_file)), [], []
+        progress, answered = Progress("Videos", len(rows_by_file)), []
+        skipped = list(missing.values())
 
         def pairs() -> Iterator[tuple[Pair, float]]:
-            encoded = self.files.encode([videos / file for file in rows_by_file])
+            encoded = self.streams.encode([videos / file for file in rows_by_file])
             for (file, rows), features in zip(rows_by_file.items(), encoded, strict=True):
                 progress.advance()
                 if isinstance(features, str):
@@ -126,7 +181,7 @@ class Finder:
                 yield from ((Pair(features.arrays, texts[row]), features.duration) for row in rows)
 
         predictions = list(self.predictor.predict(pairs()))
-        say_some("Unreadable videos, whose queries get no window", skipped)
+        say_some("Missing or unreadable videos, whose queries get no window", skipped)
         require(predictions, f"No video in {videos} can be read. Check the files.")
         found = dict(zip(answered, predictions, strict=True))
         return [found.get(row, MISS) for row in range(len(queries))]
@@ -145,19 +200,43 @@ class EncodedVideo:
 
     def find(self, query: str, top: int = 5) -> list[Moment]:
         """The best moments, best first."""
-        return [Moment(self.path, *window) for window in self.predict(query, top).windows]
+        found = self.predict(query, top)
+        return [
+            Moment(self.path, start, end, score, match)
+            for (start, end, score), match in zip_longest(found.windows, found.match, fillvalue=0.0)
+        ]
+
+    def _require_pictures(self, flag: str) -> None:
+        is_video = Path(self.path).suffix.lower() not in ARRAY_SUFFIXES | SUBTITLE_SUFFIXES
+        require(is_video, f"{flag} needs the video itself, and {self.path} is none. Drop {flag}.")
 
     def cut(self, moments: Sequence[Moment], folder: Path) -> list[Path]:
-        """Write each moment as an MP4 file, named by the video and its times."""
-        files = [folder / f"{Path(self.path).stem}_{m.start:.2f}-{m.end:.2f}.mp4" for m in moments]
-        for moment, file in zip(moments, files, strict=True):
+        """Write each moment as an MP4 file, named by the video and its times. A file that has that
+        name and other content stays, and the clip gets a number."""
+        self._require_pictures("--clips")
+        files = []
+        for moment in moments:
+            stem = f"{Path(self.path).stem}_{moment.start:.2f}-{moment.end:.2f}"
+            names = (folder / f"{stem}{f'_{n}' if n > 1 else ''}.mp4" for n in count(1))
+            taken = list(takewhile(Path.exists, names))
+            file = folder / f"{stem}{f'_{len(taken) + 1}' if taken else ''}.mp4"
             with storage.atomic_writer(file) as out:
                 write_clip(Path(self.path), moment.start, moment.end, out)
+            if same := [other for other in taken if filecmp.cmp(file, other, shallow=False)]:
+                file.unlink()
+            files.append((*same, file)[0])
         return files
 
     def draw(self, query: str, png: Path, top: int = 5) -> None:
         """Write a picture of the best moments under thumbnails of the video."""
-        duration = self.features.duration
+        self._require_pictures("--timeline")
+        require(
+            not png.exists() or b"\0".join(_MARK) in storage.read_range(png, 0, 256),
+            f"{png} exists, and is not a timeline. Choose another --timeline.",
+        )
+        duration, notes = self.features.duration, PngImagePlugin.PngInfo()
+        notes.add_text(*_MARK)
         thumbnails = read_frames(Path(self.path), timeline.THUMBNAILS / duration, 128).jpegs
         with storage.atomic_writer(png) as out:
-            timeline.draw_timeline(thumbnails, duration, self.predict(query, top)).save(out, "PNG")
+            drawn = timeline.draw_timeline(thumbnails, duration, self.predict(query, top))
+            drawn.save(out, "PNG", pnginfo=notes)

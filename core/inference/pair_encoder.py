@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from crossreel.core.inference.file_features import FileEncoder
-from crossreel.core.inference.saved_model import SavedModel, load_learned
+from crossreel.core.inference.saved_model import load_model
 from crossreel.core.media.sampling import Sampling
 from crossreel.core.models import words
-from crossreel.core.models.icca.config import ModelConfig, Widths
 from crossreel.core.models.icca.model import Student
-from crossreel.core.runtime import hardware, settings
+from crossreel.core.runtime import hardware
 from crossreel.core.runtime.errors import UserError, require
 
 
@@ -26,23 +25,14 @@ class PairEncoder:
     """
 
     def __init__(self, model: str | Path, backbone: str | Path | None = None) -> None:
-        self.saved, self._backbone = SavedModel.open(model, "icca"), backbone
-        config, self.device = self.saved.config, hardware.default_device()
-        self.labels: list[str] = config["labels"]
-        self.student = Student(
-            settings.from_dict(ModelConfig, config["model"]), Widths(**config["widths"])
-        )
-        own = {
-            k.removeprefix("student."): v
-            for k, v in self.saved.weights.items()
-            if k.startswith("student.")
-        }
-        load_learned(self.student, own, self.saved.folder)
-        self.student.to(self.device).eval()
+        self.device = hardware.default_device()
+        self.student = load_model(model, backbone, Student).to(self.device)
+        self.saved = self.student.saved
+        self.labels: list[str] = self.saved.config["labels"]
 
     @cached_property
     def files(self) -> FileEncoder:
-        encoder = self.saved.encoder(self.device, self._backbone)
+        encoder = self.saved.encoder(self.device)
         return FileEncoder(encoder, Sampling(**self.saved.config["sampling"]), keep=False)
 
     def encode_images(self, images: Iterable[str | Path] | np.ndarray) -> np.ndarray:

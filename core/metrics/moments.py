@@ -66,10 +66,20 @@ def moment_metrics(
     values = defaultdict(list)
     for group in by_size.values():
         found, own = zip(*group, strict=True)
-        for name, by_query in _by_query(pad(found, 3), pad(own, 2)).items():
-            values[name].append(by_query)
+        for name, part in _by_query(pad(found, 3), pad(own, 2)).items():
+            values[name].append(part)
     joined = {name: np.concatenate(parts) for name, parts in values.items()}
-    return {name: percent(by_query) for name, by_query in joined.items() if len(by_query)}
+    return {name: percent(own) for name, own in joined.items() if len(own)}
+
+
+def by_query(
+    predicted: Sequence[Sequence[Sequence[float]]],
+    truth: Sequence[Sequence[Sequence[float]]],
+    names: Sequence[str],
+) -> dict[str, np.ndarray]:
+    """Each query's part, in percent, of the metrics that take all queries."""
+    values = _by_query(pad([found[:_WINDOWS_SCORED] for found in predicted], 3), pad(truth, 2))
+    return {name: 100 * values[name].reshape(len(truth), -1).mean(1) for name in names}
 
 
 def _by_query(windows: np.ndarray, truth: np.ndarray) -> dict[str, np.ndarray]:

@@ -146,7 +146,7 @@ class VideoSearcher:
         for row in np.argsort(-scores, kind="stable")[:top]:
             (name, start, end, _), score = places[row], round(float(scores[row]), 6)
             concepts = shared_concepts(own, theirs[row], names)
-            hits.append(VideoHit(str(folder / name), start, end, score, concepts))
+            hits.append(VideoHit(str(folder / name), start, end, score, concepts=concepts))
         return hits
 
     def _place_moments(

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 from crossreel.api.paths import Name, local
 from crossreel.cluster import environment
 from crossreel.core.runtime import storage
-from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.errors import UserError, os_errors_explained, require
 
 if TYPE_CHECKING:
     from crossreel.core.inference.finder import Moment
 
 
+@os_errors_explained()
 def predict(
     *,
     videos: Name,
@@ -20,22 +21,24 @@ def predict(
     model: Name | None = None,
     backbone: Name | None = None,
     fps: float | None = None,
+    columns: str | None = None,
 ) -> None:
     """Predict windows for a file of queries, in QVHighlights' submission format.
 
     Args:
-        videos: Folder of videos.
+        videos: Folder of videos, or of the model's first stream.
         queries: Moment annotations in any form; windows are not needed.
         out: The JSON Lines file to write.
         model: A VMRNet run. Without one, the backbone answers zero-shot.
         backbone: Hugging Face id or folder. With a model, where its backbone now is.
         fps: Frames a second, for zero-shot (default 0.5).
+        columns: The queries' own headings, as for `prepare`.
     """
     from crossreel.core.formats.annotations import read_queries
     from crossreel.core.inference.finder import Finder
     from crossreel.core.metrics.evaluate import is_submission, submission
 
-    asked, target = read_queries(local(queries)), environment.output_location(out)
+    asked, target = read_queries(local(queries), columns), environment.output_location(out)
     require(
         not storage.exists(target) or is_submission(target),
         f"{out} exists and holds something other than predictions. Choose another --out.",
@@ -44,18 +47,40 @@ def predict(
     storage.write_bytes(target, submission(asked, predictions))
 
 
-def evaluate(*, predictions: Name, annotations: Name) -> dict[str, float]:
-    """Score predicted windows by the QVHighlights and Charades-STA protocols.
+@os_errors_explained()
+def evaluate(
+    *,
+    data: Name | None = None,
+    split: str | None = None,
+    model: Name | None = None,
+    backbone: Name | None = None,
+    predictions: Name | None = None,
+    annotations: Name | None = None,
+    columns: str | None = None,
+) -> dict[str, float]:
+    """Score a model on prepared data, or a file of predicted windows against annotations.
 
     Args:
-        predictions: JSON Lines, as `predict` writes.
-        annotations: Moment annotations in any form.
+        data: Folder or URL made by `crossreel prepare`.
+        split: train, val or test. Default: test, or val where there is none.
+        model: A run of any kind. Without one, the backbone answers zero-shot.
+        backbone: Hugging Face id or folder. With a model, where its backbone now is.
+        predictions: In place of --data: JSON Lines, as `predict` writes.
+        annotations: For --predictions: moment annotations in any form.
+        columns: The annotations' own headings, as for `prepare`.
     """
-    from crossreel.core.metrics.evaluate import evaluate_files
+    if data and not (predictions or annotations or columns):
+        from crossreel.trainers.evaluation import evaluate_data
 
-    return evaluate_files(local(predictions), local(annotations))
+        return evaluate_data(data, split, model, backbone)
+    if predictions and annotations and not (data or model or backbone):
+        from crossreel.core.metrics.evaluate import evaluate_files
+
+        return evaluate_files(local(predictions), local(annotations), columns, split)
+    raise UserError("Give either --data, perhaps with --model, or --predictions and --annotations.")
 
 
+@os_errors_explained()
 def find(
     video: Name,
     query: str,
@@ -70,7 +95,7 @@ def find(
     """Find the moments of one video that a sentence describes.
 
     Args:
-        video: A video of any length.
+        video: A video of any length, or its file of the model's first stream.
         query: The sentence.
         model: A VMRNet run. Without one, the backbone answers zero-shot.
         backbone: Hugging Face id or folder. With a model, where its backbone now is.

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from crossreel.api.paths import Name, local
+from crossreel.api.paths import Name, Names, all_local, local
 from crossreel.cluster import environment
-from crossreel.core.runtime.errors import require, suggestion
+from crossreel.core.runtime.errors import os_errors_explained, require, suggestion
 
 if TYPE_CHECKING:
     from crossreel.core.data.frame_shards import Decoder
@@ -25,81 +25,137 @@ def _splits(**files: Name | None) -> dict[str, Path]:
     return {split: local(file) for split, file in files.items() if file is not None}
 
 
+def _prepare_videos(
+    kind: str,
+    splits: Any,
+    out: Name,
+    videos: Name | None,
+    features: Names | None,
+    transcripts: Name | None,
+    query_features: Name | None,
+    *options: Any,
+) -> None:
+    from crossreel.core.data.prepare_videos import Sources, prepare_videos
+
+    folder, spoken, ready = (
+        local(own) if own else None for own in (videos, transcripts, query_features)
+    )
+    sources = Sources(folder, all_local(features), spoken, ready, *options)
+    prepare_videos(kind, splits, sources, environment.output_location(out), _decoder())
+
+
+@os_errors_explained()
 def prepare_moments(
     *,
-    videos: Name,
     train: Name,
     out: Name,
+    videos: Name | None = None,
+    features: Names | None = None,
+    transcripts: Name | None = None,
+    query_features: Name | None = None,
     val: Name | None = None,
     test: Name | None = None,
-    fps: float = 0.5,
+    columns: str | None = None,
+    fps: float | None = None,
+    stretch: bool = False,
     frame_size: int = 224,
     max_skipped: float = 0.05,
 ) -> None:
-    """Turn videos and moment annotations into shards.
+    """Turn videos, their features or their transcripts, and moment annotations, into shards.
 
     Args:
-        videos: Folder of videos, at any depth.
-        train: QVHighlights, Charades-STA, ActivityNet Captions, CSV, TSV, or subtitles.
+        train: Moment annotations: a public data set's own file, a table, or subtitles.
         out: New folder or URL. An interrupted one is continued.
+        videos: Folder of videos, at any depth.
+        features: Ready features, one path a stream: a folder with a .npz, .npy, .safetensors or
+            .pt file for each video, an HDF5 file, or BigFile.
+        transcripts: Folder of .srt or .vtt files that are named after the videos.
+        query_features: Ready features of the queries, by qid: a folder, or an HDF5 file.
         val: Annotations that choose the best model. Default: a tenth of the training videos.
-        test: Annotations to report on; they may be unlabelled.
-        fps: Frames kept for each second.
+        test: Annotations to report on.
+        columns: Which columns hold what, where their names do not say:
+            'video=clip,query=what,start=t0,end=t1,unit=ms'.
+        fps: Rows of each stream for each second (default 0.5). Ready features must have this rate.
+        stretch: Resample ready features to --fps, taking them to cover each video's duration.
         frame_size: The shorter side of a stored frame, in pixels.
-        max_skipped: Stop if more than this fraction of the videos cannot be read.
+        max_skipped: Stop if more than this fraction of the videos are missing or cannot be read.
     """
-    from crossreel.core.data import prepare_videos
-    from crossreel.core.media.sampling import Sampling
+    from crossreel.core.formats.annotations import read_moment_splits
 
-    prepare_videos.prepare_moments(
-        local(videos),
-        _splits(train=train, val=val, test=test),
-        environment.output_location(out),
-        Sampling(fps, frame_size),
+    splits = read_moment_splits(_splits(train=train, val=val, test=test), columns)
+    _prepare_videos(
+        "moments",
+        splits,
+        out,
+        videos,
+        features,
+        transcripts,
+        query_features,
+        fps,
+        stretch,
+        frame_size,
         max_skipped,
-        _decoder(),
     )
 
 
+@os_errors_explained()
 def prepare_captions(
     *,
-    videos: Name,
     train: Name,
     out: Name,
+    videos: Name | None = None,
+    features: Names | None = None,
+    transcripts: Name | None = None,
+    query_features: Name | None = None,
     val: Name | None = None,
     test: Name | None = None,
     captions: Name | None = None,
-    fps: float = 0.5,
+    columns: str | None = None,
+    fps: float | None = None,
+    stretch: bool = False,
     frame_size: int = 224,
     max_skipped: float = 0.05,
 ) -> None:
-    """Turn videos, or their frame features, and captions into shards.
+    """Turn videos, their features or their transcripts, and captions, into shards.
 
     Args:
-        videos: Folder of videos, or of BigFile features.
-        train: MSR-VTT JSON or CSV, `VIDEO#enc#N sentence` lines, or moment annotations.
+        train: Captions: a public data set's own file, a table, or moment annotations.
         out: New folder or URL. An interrupted one is continued.
-        val: Captions that choose the best model. Default: a tenth of the training videos.
-        test: Captions to report on.
+        videos: Folder of videos, at any depth.
+        features: Ready features, one path a stream: a folder with a .npz, .npy, .safetensors or
+            .pt file for each video, an HDF5 file, or BigFile.
+        transcripts: Folder of .srt or .vtt files that are named after the videos.
+        query_features: Ready features of the queries, by qid: a folder, or an HDF5 file.
+        val: Annotations that choose the best model. Default: a tenth of the training videos.
+        test: Annotations to report on.
         captions: All the captions, where a split's file lists only video ids.
-        fps: Frames kept for each second.
+        columns: Which columns hold what, where their names do not say:
+            'video=clip,query=what,start=t0,end=t1,unit=ms'.
+        fps: Rows of each stream for each second (default 0.5). Ready features must have this rate.
+        stretch: Resample ready features to --fps, taking them to cover each video's duration.
         frame_size: The shorter side of a stored frame, in pixels.
-        max_skipped: Stop if more than this fraction of the videos cannot be read.
+        max_skipped: Stop if more than this fraction of the videos are missing or cannot be read.
     """
-    from crossreel.core.data import prepare_videos
-    from crossreel.core.media.sampling import Sampling
+    from crossreel.core.formats.captions import read_captions
 
-    prepare_videos.prepare_captions(
-        local(videos),
-        _splits(train=train, val=val, test=test),
-        local(captions) if captions else None,
-        environment.output_location(out),
-        Sampling(fps, frame_size),
+    files = _splits(train=train, val=val, test=test)
+    splits = read_captions(files, local(captions) if captions else None, columns)
+    _prepare_videos(
+        "captions",
+        splits,
+        out,
+        videos,
+        features,
+        transcripts,
+        query_features,
+        fps,
+        stretch,
+        frame_size,
         max_skipped,
-        _decoder(),
     )
 
 
+@os_errors_explained()
 def prepare_pairs(
     *,
     source: Name,

@@ -19,3 +19,10 @@ def train(
     from crossreel.trainers.engine import script
 
     return script.train(kind, [config] if config else [], resume, settings)
+
+
+def run_trainer(task: Any) -> None:
+    """Be the program that trains a task of one's own, with the flags of `crossreel train`."""
+    from crossreel.trainers.engine import script
+
+    script.main(task)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import crossreel
 from crossreel.core.data.dataset import Dataset
-from crossreel.core.data.resident import DeviceBudget, ResidentShards
+from crossreel.core.data.features import DeviceBudget, ResidentFeatures, StoredFeatures
 from crossreel.trainers.engine.deepspeed_engine import Engine
 from tests.helpers import ROOT, TINY, assert_same_weights, logged
 
@@ -77,12 +77,11 @@ def test_features_kept_on_the_device_train_the_same(trained, kind):
 
 
 def test_only_features_that_fit_are_kept(sources):
-    shards = Dataset(sources / "vmrnet", "moments").shards
-    size = sum(entry.size for entry in shards.entries.values())
-    budget = DeviceBudget.on(torch.device("cpu"), 1.5 * size / 1e9)
-    assert isinstance(budget.shards(shards), ResidentShards)
-    assert budget.shards(shards) is shards
-    assert DeviceBudget.on(torch.device("cpu"), None).shards(shards) is shards
+    stored = StoredFeatures(Dataset(sources / "vmrnet", "moments").shards)
+    budget = DeviceBudget.on(torch.device("cpu"), 1.5 * stored.nbytes / 1e9)
+    assert isinstance(budget.features(stored, []), ResidentFeatures)
+    assert budget.features(stored, []) is stored
+    assert DeviceBudget.on(torch.device("cpu"), None).features(stored, []) is stored
 
 
 @pytest.mark.parametrize(

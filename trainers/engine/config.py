@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar, Literal
 
 from crossreel.cluster.workers import ClusterConfig
 from crossreel.core.backbones.encoder import FeatureConfig
 from crossreel.core.backbones.files import DEFAULT_BACKBONE
+from crossreel.core.data.streams import DEFAULT_SENTENCE_ENCODER
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.hardware import Precision
 from crossreel.core.runtime.settings import added
@@ -106,6 +108,8 @@ class RunConfig:
         run: Folder or URL for the results. Default: a new folder under runs/.
         backbone: Hugging Face id or folder of the frozen model.
         init_from: Start from the weights, model settings and backbone of this run or model.
+        sentence_encoder: Hugging Face id or folder of the model that reads transcripts.
+        init_from: Start from the weights of this run or saved model.
         workers: Processes to train on. Default: every GPU, or one.
         epochs: Passes over the training split. With none, the model decides from the data.
         batch_size: Samples a step, over all workers.
@@ -120,6 +124,7 @@ class RunConfig:
     data: str | None = None
     run: str | None = None
     backbone: str = DEFAULT_BACKBONE
+    sentence_encoder: str = DEFAULT_SENTENCE_ENCODER
     init_from: str | None = None
     workers: int | None = None
     epochs: int | None = 20
@@ -135,6 +140,8 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require(self.epochs is None or self.epochs >= 1, "--epochs must be at least 1.")
+        if Path(self.sentence_encoder).is_dir():  # workers have other working directories
+            self.sentence_encoder = str(Path(self.sentence_encoder).resolve())
         require(self.batch_size >= 1, "--batch_size must be at least 1.")
         require(0 <= self.seed < 2**63, "--seed must be from 0 to 2^63 - 1.")
         require(self.fps is None or 0 < self.fps < math.inf, "--fps must be above 0.")

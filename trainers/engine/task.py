@@ -2,6 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,21 +11,27 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from crossreel.core.backbones.encoder import Encoder
+from crossreel.core.backbones.encoder import Encoder, FeatureConfig
+from crossreel.core.backbones.files import DEFAULT_BACKBONE
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.feature_cache import FeatureCache
-from crossreel.core.data.resident import DeviceBudget
+from crossreel.core.data.features import DeviceBudget
+from crossreel.core.data.stream_features import Encoders, StreamFeatures
+from crossreel.core.inference.saved_model import SavedModel
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.errors import require, suggestion
+from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.storage import Location
 from crossreel.core.runtime.world import World
 from crossreel.core.shards.local_cache import LocalCache
-from crossreel.core.types import Share
+from crossreel.core.types import Outcome, Query, Share
 from crossreel.trainers import TASKS
 from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.report import Findings
 
 Config = TypeVar("Config", bound=RunConfig)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _REGISTERED: dict[str, type["Task"]] = {}
 
 
@@ -54,7 +61,7 @@ class Task(ABC, Generic[Config]):
     name: ClassVar[str]
     config_type: ClassVar[type[RunConfig]]
     data_kind: ClassVar[str]
-    demo_settings: ClassVar[dict[str, Any]]
+    demo_settings: ClassVar[dict[str, Any]] = {}
     """Defaults for the generated set, which is too small for the full-size model."""
     headline: ClassVar[tuple[str, ...]]
     """The metrics that progress lines and charts show."""
@@ -69,43 +76,92 @@ class Task(ABC, Generic[Config]):
         if "name" in vars(cls):
             _REGISTERED[cls.name] = cls
 
-    def __init__(self, config: Config, world: World) -> None:
-        self.config, self.world = config, world
+    def __init__(self, config: Config, world: World, saved: SavedModel | None = None) -> None:
+        """With `saved`, the data is read as that model needs it, for evaluation."""
+        self.config, self.world, self.saved = config, world, saved
         self.local_cache = LocalCache(config.cluster.local_cache_gigabytes)
         self.data = Dataset(storage.locate(config.data or ""), self.data_kind, self.local_cache)
 
     def inputs(self) -> dict[str, str]:
         """Fingerprints of what the run trains on."""
-        backbone = {"backbone": self.encoder.backbone.files.identity} if self.uses_backbone else {}
-        return {"data": self.data.fingerprint(), **backbone}
+        wanted = self.config.fps
+        require(
+            None in (wanted, self.data.fps) or wanted == self.data.fps,
+            f"This recipe is for {wanted} frames a second, and {self.data.folder} has "
+            f"{self.data.fps}. Prepare the data with --fps {wanted}, or train with --fps "
+            f"{self.data.fps}.",
+        )
+        used = {"backbone": self.encoders.backbone, "sentence encoder": self.encoders.sentences}
+        identities = {name: own.backbone.files.identity for name, own in used.items() if own}
+        return {"data": self.data.fingerprint(), **identities}
+
+    @cached_property
+    def encoders(self) -> Encoders:
+        config, parts, device = self.config, self.data.parts, self.world.device
+        if self.saved:
+            return self.saved.encoders_for(self.data, device)
+        encoders = Encoders(self.data.streams, None, ready_queries="queries" in parts)
+        if "transcripts" in parts:
+            # Beside nothing else, a backbone that the user names can only be meant for this.
+            is_named = len(parts) == 1 and config.backbone != DEFAULT_BACKBONE
+            features = (
+                config.features if is_named else FeatureConfig(precision=config.features.precision)
+            )
+            name = config.backbone if is_named else config.sentence_encoder
+            encoders.sentences = Encoder(name, features, device)
+        if list(parts) == ["transcripts"]:
+            encoders.backbone = encoders.sentences
+        elif "frames" in parts or (
+            not encoders.ready_queries and any(s.weight != 0 for s in encoders.streams)
+        ):
+            encoders.backbone = Encoder(config.backbone, config.features, device)
+        return encoders
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.config.backbone, self.config.features, self.world.device)
+        """The backbone."""
+        return self.encoders.backbone or Encoder(
+            self.config.backbone, self.config.features, self.world.device
+        )
 
     @cached_property
     def device_budget(self) -> DeviceBudget:
         return DeviceBudget.on(self.world.device, self.config.engine.resident_gigabytes)
 
     @property
-    def uses_backbone(self) -> bool:
-        """False for data that was prepared from ready features."""
-        return self.data.manifest["sampling"] is not None
-
-    @property
     def cache_folder(self) -> Location:
         if self.config.features.cache:
             return storage.locate(self.config.features.cache)
-        if self.world.nodes > 1 or not isinstance(self.data.folder, Path):
-            return self.data.folder / "cache"
+        shared = self.data.folder / "cache"
+        if self.world.nodes > 1 or not isinstance(shared, Path) or shared.is_dir():
+            return shared
         return storage.user_cache() / "features"
 
-    @property
-    def feature_cache(self) -> FeatureCache:
-        return FeatureCache(self.encoder, self.cache_folder, self.world, self.local_cache)
+    def cache_for(self, encoder: Encoder) -> FeatureCache:
+        return FeatureCache(encoder, self.cache_folder, self.world, self.local_cache)
+
+    def stream_features(self, queries: Sequence[Query], **options: bool) -> StreamFeatures:
+        """Of these queries and their videos."""
+        unknown = {
+            s.name for s in self.encoders.streams if s.source == "features" and s.weight is None
+        }
+        features = StreamFeatures(self.data, self.encoders, queries, self.cache_for, **options)
+        for stream in self.encoders.streams:
+            if stream.name in unknown and self.world.is_leader:
+                verb = "shares" if stream.weight else "does not share"
+                say(f"The stream {stream} {verb} the queries' space.")
+        return features
+
+    def over_workers(
+        self, items: Sequence[Item], compute: Callable[[Sequence[Item]], Iterable[Result]]
+    ) -> list[Result]:
+        """Each worker computes a stretch of the items, and all get all the results, in order."""
+        first, stop = ((self.world.rank + n) * len(items) // self.world.size for n in (0, 1))
+        shares = self.world.together(lambda: list(compute(items[first:stop])))
+        return [result for share in shares for result in share]
 
     def phases(self) -> list[Phase]:
-        return [Phase("train", self.config.epochs)]
+        return [Phase("train", self.config.epochs or 20)]
 
     @staticmethod
     @abstractmethod
@@ -113,8 +169,12 @@ class Task(ABC, Generic[Config]):
         """Write a small set to folder/data and, if it needs one, a model to folder/backbone."""
 
     @abstractmethod
+    def open(self, splits: Sequence[str]) -> None:
+        """Run the encoders, on all workers at once, so that these splits can be evaluated."""
+
+    @abstractmethod
     def prepare(self) -> None:
-        """Run the backbone, and read what planning needs. Called on all workers at once."""
+        """Open every split, and read what training needs. Called on all workers at once."""
 
     @abstractmethod
     def build_model(self) -> nn.Module: ...
@@ -132,8 +192,23 @@ class Task(ABC, Generic[Config]):
         """The operations in the matrix products of a step on `samples`, forward and backward."""
 
     @abstractmethod
+    def outcome(self, model: Any, split: str) -> Outcome:
+        """Called on all workers at once, like the two below. The first one's result is used."""
+
+    @abstractmethod
+    def zero_shot(self, split: str) -> Outcome | None:
+        """None where the queries share no space with what they describe."""
+
+    @abstractmethod
+    def chance(self, split: str) -> Outcome:
+        """The best that can be done without reading the query."""
+
+    def baselines(self, split: str) -> dict[str, Outcome]:
+        found = {"zero-shot": self.zero_shot(split), "chance": self.chance(split)}
+        return {name: outcome for name, outcome in found.items() if outcome and outcome.metrics}
+
     def evaluate(self, model: Any, split: str) -> dict[str, float]:
-        """Called on all workers at once. Only the first one's result is used."""
+        return self.outcome(model, split).metrics
 
     @abstractmethod
     def score(self, metrics: dict[str, float]) -> float:
@@ -144,15 +219,17 @@ class Task(ABC, Generic[Config]):
         """What a saved model needs besides its weights and its backbone."""
 
     def saved_config(self) -> dict[str, Any]:
-        backbone = self.encoder.describe() if self.uses_backbone else None
-        sampling = self.data.manifest["sampling"]
-        return {"kind": self.name, "backbone": backbone, "sampling": sampling, **self.describe()}
+        made_by = {**self.encoders.describe(), "sampling": self.data.manifest["sampling"]}
+        return {"kind": self.name, **made_by, **self.describe()}
 
     def summary(self, metrics: dict[str, float]) -> str:
         return "  ".join(
             f"{name.removeprefix('MR-full-')} {metrics[name]:.4g}" for name in self.headline
         )
 
-    @abstractmethod
     def finish(self, model: Any, run: Location) -> Findings:
         """On all workers: write the task's own outputs, and gather its part of the report."""
+        splits = [split for split in ("val", "test") if split in self.data.splits]
+        return Findings(
+            {f"{s}, {name}": own.metrics for s in splits for name, own in self.baselines(s).items()}
+        )

@@ -96,11 +96,13 @@ class GlobalBatchNorm(nn.BatchNorm1d):
     def forward(
         self, rows: Tensor, weight: Tensor | None = None, world: World | None = None
     ) -> Tensor:
-        """`weight`, [rows, 1], sums to one over all workers."""
+        """`weight`, [rows, 1], sums to one over all workers. Default: these rows, evenly."""
         rows = rows.float()
         assert self.running_mean is not None and self.running_var is not None
         mean, variance = self.running_mean, self.running_var
-        if self.training and weight is not None and world is not None:
+        if self.training:
+            world = world or World()
+            weight = torch.full_like(rows[:, :1], 1 / len(rows)) if weight is None else weight
             mean = world.sum((weight * rows).sum(0))
             variance = world.sum((weight * (rows - mean).square()).sum(0))
             self.running_mean.lerp_(mean.detach(), 0.1)

@@ -1,7 +1,7 @@
 """Two multi-level encoders, their latent and concept spaces, and the score."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crossreel.core.models import words
+from crossreel.core.models.base import Model
 from crossreel.core.models.blocks import Dropout
 from crossreel.core.models.dual_encoding import alignment
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.encoders import GlobalBatchNorm, Sequences, TemporalLevels
 from crossreel.core.models.held_out import TRUST_SPEED
-from crossreel.core.models.packing import Rows
+from crossreel.core.models.packing import Rows, pack
+from crossreel.core.runtime import settings
 from crossreel.core.runtime.world import World
 from crossreel.kernels.jaccard import jaccard
 
@@ -70,13 +72,20 @@ class Spaces(nn.Module):
         return [F.normalize(latent), logits]
 
 
-class DualEncoder(nn.Module):
+class Inputs(NamedTuple):
+    videos: Sequences
+    texts: Sequences
+    text_embeddings: Tensor | None
+
+
+class DualEncoder(Model):
+    kind = "dual_encoding"
     bank: Tensor
     initial_mix: Tensor
 
     def __init__(self, config: ModelConfig, lexicon: Lexicon) -> None:
         super().__init__()
-        self.config, self.lexicon = config, lexicon
+        self.config, self.lexicon, self.packer = config, lexicon, Packer(config, lexicon)
         width, concepts = lexicon.frame_width, len(lexicon.concepts)
         self.video_levels = TemporalLevels(width, config.gru, config.filters, (2, 3, 4, 5))
         self.video_spaces = Spaces(width + self.video_levels.width, config, concepts)
@@ -89,6 +98,22 @@ class DualEncoder(nn.Module):
             self.register_buffer("bank", torch.zeros(lexicon.bank, width))
             self.register_buffer("initial_mix", torch.tensor(_INITIAL_MIX), persistent=False)
             self.mix_shift = nn.Parameter(torch.zeros(3))
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls(settings.from_dict(ModelConfig, config["model"]), Lexicon(**config["lexicon"]))
+
+    def collate(
+        self, videos: Sequence[Rows], texts: Sequence[str], embeddings: Sequence[Rows] = ()
+    ) -> Inputs:
+        """Each video is [frames, width]. With `alignment`, each text needs its embedding too."""
+        packed = pack([own[None] for own in embeddings]) if len(embeddings) else None
+        return Inputs(self.packer.videos(videos), self.packer.texts(texts), packed)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """Scores, [texts, videos]."""
+        texts = self.encode_texts(inputs.texts, inputs.text_embeddings)
+        return self.score(with_probs(texts), with_probs(self.encode_videos(inputs.videos)))
 
     def encode_videos(
         self,

@@ -1,15 +1,18 @@
 """ICCA's teacher, which reads labels, and its student, which does not."""
 
-from typing import NamedTuple, cast
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crossreel.core.models.base import Model
 from crossreel.core.models.blocks import Dropout, for_matmul
 from crossreel.core.models.icca.config import ModelConfig, Widths
 from crossreel.core.models.packing import bucket
+from crossreel.core.runtime import settings
 from crossreel.core.runtime.world import World
 from crossreel.core.types import Share
 from crossreel.kernels.gcn import Graph
@@ -152,7 +155,9 @@ class StudentSide(nn.Module):
         return common, logits
 
 
-class Student(nn.Module):
+class Student(Model):
+    kind = "icca"
+
     def __init__(self, config: ModelConfig, widths: Widths) -> None:
         super().__init__()
         self.config, self.widths = config, widths
@@ -163,6 +168,23 @@ class Student(nn.Module):
         self.sides = nn.ModuleDict(
             {m: StudentSide(config, n, widths.labels) for m, n in inputs.items()}
         )
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls(settings.from_dict(ModelConfig, config["model"]), Widths(**config["widths"]))
+
+    def own_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        own = (name for name in weights if name.startswith("student."))
+        return {name.removeprefix("student."): weights[name] for name in own}
+
+    def collate(self, images: np.ndarray, texts: np.ndarray) -> tuple[Tensor, Tensor]:
+        """From a row of features for each image, and for each text."""
+        return torch.tensor(images, dtype=torch.float32), torch.tensor(texts, dtype=torch.float32)
+
+    def forward(self, inputs: tuple[Tensor, Tensor]) -> Tensor:
+        """Scores, [texts, images]."""
+        images, texts = map(self.embed, MODALITIES, inputs)
+        return texts @ images.T
 
     def fit(self, modality: str, features: Tensor) -> None:
         cast(Standardise, self.standardise[modality]).fit(features)

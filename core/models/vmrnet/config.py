@@ -82,14 +82,3 @@ class LossConfig:
     extent: float = 1.0
     offset: float = 0.5
     saliency: float = 3.0
-
-
-@dataclass
-class Widths:
-    """The sizes that the backbone and the data decide."""
-
-    embedding: int
-    tap: int
-    token: int
-    bank: int
-    """Training queries kept to tell what a frame would match anyway."""

@@ -1,33 +1,16 @@
 """A packed batch of (video, query) pairs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from crossreel.core.models.moments import NO_VIDEO, Pair
 from crossreel.core.models.packing import Segments, bucket, offsets_of, pack, with_filler
 from crossreel.core.models.vmrnet.config import ModelConfig
 from crossreel.core.runtime.transfer import move
-
-NO_VIDEO = -1
-
-
-@dataclass
-class Pair:
-    """Arrays, or tensors where features are kept on the device."""
-
-    video: Mapping[str, Any]
-    """`embedding` and `taps` from the backbone, or `pixels` for the model's own image tower."""
-    text: Mapping[str, Any]
-    """`embedding` and `tokens`."""
-    video_number: int = NO_VIDEO
-    """Its number among the training videos, while training."""
-
-    def __len__(self) -> int:
-        return len(next(iter(self.video.values())))
 
 
 class Inputs(NamedTuple):
@@ -75,6 +58,8 @@ def _even_chunks(length: int, most: int) -> list[int]:
 def _frames(pairs: Sequence[Pair], rows: int, taps: int) -> dict[str, Tensor]:
     videos = [pair.video for pair in pairs]
     if "pixels" not in videos[0]:
+        if "taps" not in videos[0]:
+            return {"embedding": pack([video["embedding"] for video in videos], rows)}
         first_tap = videos[0]["taps"].shape[1] - taps
         return {
             "embedding": pack([video["embedding"] for video in videos], rows),

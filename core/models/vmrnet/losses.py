@@ -11,7 +11,6 @@ from crossreel.core.models.packing import pack
 from crossreel.core.models.vmrnet.config import LossConfig
 from crossreel.core.models.vmrnet.heads import SALIENCY, Head, Targets
 from crossreel.core.models.vmrnet.inputs import Inputs
-from crossreel.core.models.vmrnet.model import VMRNet
 from crossreel.core.types import SALIENCY_CLIP_SECONDS, Query
 
 _TOP_RATING = 4
@@ -46,17 +45,21 @@ def collate_targets(
 
 
 def losses(
-    model: VMRNet, inputs: Inputs, targets: Targets, weights: LossConfig
+    head: Head,
+    final: Tensor,
+    aligned: Tensor | None,
+    inputs: Inputs,
+    targets: Targets,
+    weights: LossConfig,
 ) -> dict[str, Tensor]:
     def terms(outputs: Tensor) -> dict[str, Tensor]:
-        by_frame = model.head.losses(outputs, targets, inputs.videos)
+        by_frame = head.losses(outputs, targets, inputs.videos)
         sums = {name: (loss * targets["per_moment"]).sum() for name, loss in by_frame.items()}
         sums["saliency"] = F.binary_cross_entropy_with_logits(
             outputs[:, SALIENCY], targets["saliency"], targets["per_frame"], reduction="sum"
         )
         return {name: getattr(weights, name) * total for name, total in sums.items()}
 
-    final, aligned = model(inputs)
     if aligned is None:
         return terms(final)
     return terms(final) | {"alignment": torch.stack([*terms(aligned).values()]).sum()}

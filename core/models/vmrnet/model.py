@@ -1,5 +1,6 @@
 """The network: VTEMo, fusion, encoder, decoder and head, over the backbone's alignment."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,17 +9,20 @@ from torch import Tensor, nn
 from crossreel.core.models import blocks
 from crossreel.core.models.blocks import Block, Dropout, Prompt
 from crossreel.core.models.held_out import TRUST_SPEED, is_held_out
-from crossreel.core.models.vmrnet import alignment
-from crossreel.core.models.vmrnet.config import ModelConfig, Widths
-from crossreel.core.models.vmrnet.heads import HEADS
-from crossreel.core.models.vmrnet.inputs import Inputs
+from crossreel.core.models.moments import Example, MomentModel, Pair, Scales, Widths
+from crossreel.core.models.vmrnet import alignment, losses
+from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig
+from crossreel.core.models.vmrnet.decode import decode
+from crossreel.core.models.vmrnet.heads import HEADS, Targets
+from crossreel.core.models.vmrnet.inputs import Inputs, collate
+from crossreel.core.types import Prediction
 
 
 class VTEMoLayer(nn.Module):
     def __init__(self, config: ModelConfig, widths: Widths) -> None:
         super().__init__()
         width = config.vtemo_width
-        self.project = nn.Linear(widths.tap, width)
+        self.project = nn.Linear(widths.tap or widths.embedding, width)
         self.attention = blocks.Attention(width, config.heads, config.dropout)
         self.norm = nn.LayerNorm(width)
         self.feed_forward = blocks.feed_forward(width, config.dropout)
@@ -67,18 +71,19 @@ class Outputs(NamedTuple):
     """From the alignment cues alone, which have a loss of their own."""
 
 
-class VMRNet(nn.Module):
+class VMRNet(MomentModel):
     """With `alignment`, the paper's network learns a correction to what the cues predict, and
     held-out videos teach how far to trust that correction."""
 
+    kind, config_type = "vmrnet", ModelConfig
     frames_per_pass: int | None = 64
     """How many frames the image tower takes at a time; None for all."""
 
     def __init__(
         self, config: ModelConfig, widths: Widths, vision: nn.Module | None = None
     ) -> None:
-        super().__init__()
-        self.config, self.widths, self.vision = config, widths, vision
+        super().__init__(config, widths)
+        self.vision = vision
         self.head = HEADS[config.head]
         width, channels = config.width, len(self.head.initial_bias)
 
@@ -111,6 +116,30 @@ class VMRNet(nn.Module):
         first = self.alignment.out if config.alignment else self.out
         first.bias.data = torch.tensor(self.head.initial_bias)
 
+    def own_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {name: own for name, own in weights.items() if not name.startswith("vision.")}
+
+    @property
+    def taps_read(self) -> int:
+        return self.config.vtemo_layers
+
+    def collate(self, pairs: Sequence[Pair], few_shapes: bool = False) -> Inputs:
+        return collate(pairs, self.config, few_shapes)
+
+    def targets(self, inputs: Inputs, examples: Sequence[Example], scales: Scales) -> Targets:
+        samples = [losses.sample_targets(self.head, *example) for example in examples]
+        rows = len(inputs.videos.owner)
+        return losses.collate_targets(samples, rows, scales.per_moment, scales.per_frame)
+
+    def losses(self, inputs: Inputs, targets: Targets, weights: LossConfig) -> dict[str, Tensor]:
+        final, aligned = self(inputs)
+        return losses.losses(self.head, final, aligned, inputs, targets, weights)
+
+    def decode(
+        self, outputs: Outputs, inputs: Inputs, durations: Sequence[float], fps: float, top: int
+    ) -> list[Prediction]:
+        return decode(outputs.final, inputs.videos, durations, fps, self.config, top)
+
     def forward(self, inputs: Inputs) -> Outputs:
         embedding, taps = self._features(inputs.frames)
         if not self.config.alignment:
@@ -126,9 +155,13 @@ class VMRNet(nn.Module):
         return Outputs(aligned.detach() + correction, aligned)
 
     def _features(self, frames: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        if "pixels" not in frames:
-            return frames["embedding"].float(), frames["taps"].float()
-        return self._from_pixels(frames)
+        if "pixels" in frames:
+            return self._from_pixels(frames)
+        embedding = frames["embedding"].float()
+        if "taps" in frames:
+            return embedding, frames["taps"].float()
+        standardised = embedding[:, None] * self.widths.embedding**0.5  # VTEMo reads the streams
+        return embedding, standardised.expand(-1, self.config.vtemo_layers, -1)
 
     # The tower's packed weights cannot be traced. Unlike the public name, this imports nothing.
     @torch._disable_dynamo

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import av
@@ -11,10 +12,11 @@ import torch
 
 import crossreel
 from crossreel import UserError
-from crossreel.core.data import frame_shards
+from crossreel.core.data import dataset, frame_shards
 from crossreel.core.data.dataset import Dataset
+from crossreel.core.data.features import DeviceBudget
 from crossreel.core.data.pair_features import PairFeatures
-from crossreel.core.data.resident import DeviceBudget
+from crossreel.core.formats.feature_files import unit_rows
 from crossreel.core.media.listing import MediaFolder
 from tests.core.media.numbered_videos import add_silence
 
@@ -50,11 +52,54 @@ def test_ids_name_files_in_any_spelling(tmp_path):
             folder.find(id_, "")
 
 
-def test_a_missing_video_is_named_before_any_work(sources, videos, tmp_path):
-    (videos / "train001.mp4").unlink()
-    with pytest.raises(UserError, match=r"train\.jsonl, line 5: no file for 'train001'"):
-        prepare(sources, videos, tmp_path / "data")
+def test_missing_videos_are_named_together_and_count_as_skipped(sources, videos, tmp_path):
+    (videos / "train001.mp4").unlink(), (videos / "val002.mp4").unlink()
+    with pytest.raises(UserError, match=r"train001: no file.*train\.jsonl, line 5.*val002: no"):
+        prepare(sources, videos, tmp_path / "data", max_skipped=0)
     assert not (tmp_path / "data").exists()
+    assert list(prepare(sources, videos, tmp_path / "data").manifest["skipped"]) == [
+        "train001",
+        "val002",
+    ]
+
+
+def test_annotations_of_another_cut_are_not_laid_on_a_video(sources, tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        '{"vid": "val000", "query": "x", "duration": 4, "relevant_windows": [[1, 3]]}'
+    )
+    data = prepare(sources, sources / "videos", tmp_path / "data", val=tmp_path / "a.jsonl")
+    assert "says 4 s" in data.manifest["skipped"]["val000.mp4"] and "val000.mp4" not in data.videos
+
+
+def test_copies_stay_on_one_side_of_a_carved_split(videos, tmp_path):
+    for file in sorted(videos.iterdir()):
+        shutil.copy(file, file.with_stem(f"{file.stem} (1)"))
+    rows = "".join(f"{file.stem},x,1,5\n" for file in videos.iterdir())
+    (tmp_path / "a.csv").write_text("video,query,start,end\n" + rows)
+    crossreel.prepare_moments(videos=videos, train=tmp_path / "a.csv", out=tmp_path / "data")
+    data = Dataset(tmp_path / "data", "moments")
+    train, val = (
+        {re.split(r"[ .]", q.video)[0] for q in data.queries(s)} for s in ("train", "val")
+    )
+    assert len(val) == 2 and train.isdisjoint(val)
+
+
+def test_a_resumed_prepare_sees_replaced_and_repaired_files_and_bars_a_second_one(
+    sources, videos, tmp_path, monkeypatch
+):
+    def try_another_then_stop(*given, **options):
+        with pytest.raises(UserError, match="being written now"):
+            prepare(sources, videos, tmp_path / "data")
+        raise KeyboardInterrupt
+
+    (videos / "train001.mp4").write_bytes(b"still being copied")
+    shutil.copy(videos / "val001.mp4", videos / "train002.mp4")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(dataset, "finish", try_another_then_stop)
+        prepare(sources, videos, tmp_path / "data")
+    shutil.copytree(sources / "videos", videos, dirs_exist_ok=True)
+    resumed = prepare(sources, videos, tmp_path / "data")
+    assert resumed.fingerprint() == Dataset(sources / "vmrnet", "moments").fingerprint()
 
 
 def test_an_existing_folder_is_never_overwritten(sources):
@@ -223,10 +268,8 @@ def test_bigfile_frames_are_grouped_in_order_and_train(tmp_path):
         "".join(f"my_video{v}#enc#0 a dog number{v}\n" for v in range(12))
     )
     crossreel.prepare_captions(videos=tmp_path, train=tmp_path / "c.txt", out=tmp_path / "data")
-    stored = Dataset(tmp_path / "data", "captions").shards.read_arrays(["my_video3"])[0][
-        "embedding"
-    ]
-    np.testing.assert_array_equal(stored, features[[27, 15, 3]])
+    (stored,) = Dataset(tmp_path / "data", "captions").shards.read_arrays(["my_video3"])[0].values()
+    np.testing.assert_array_equal(stored, unit_rows(features[[27, 15, 3]]))
     results = crossreel.train(
         "dual_encoding", data=tmp_path / "data", run=tmp_path / "run", epochs=1
     )

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from functools import partial
 
 import av
 import numpy as np
@@ -79,6 +80,21 @@ def test_a_clip_holds_the_frames_of_its_window(tmp_path, options):
     ]
     with av.open(tmp_path / "clip.mp4") as clip:
         assert len(clip.streams.audio) == ("sound" in options)
+
+
+def test_find_replaces_no_file_that_it_did_not_write(sources, tmp_path):
+    find = partial(
+        crossreel.find, sources / "videos/val000.mp4", "red", backbone=sources / "backbone", top=1
+    )
+    for _ in range(2):
+        find(clips=tmp_path / "clips", timeline=tmp_path / "own.png")
+    (clip,) = (tmp_path / "clips").iterdir()
+    clip.write_bytes(b"edited")
+    find(clips=tmp_path / "clips")
+    assert clip.read_bytes() == b"edited" and len([*clip.parent.iterdir()]) == 2
+    Image.new("RGB", (8, 8)).save(tmp_path / "photo.png")
+    with pytest.raises(crossreel.UserError, match="is not a timeline"):
+        find(timeline=tmp_path / "photo.png")
 
 
 def test_predict_never_overwrites_other_files(sources):

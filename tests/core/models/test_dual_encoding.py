@@ -112,7 +112,7 @@ def test_captions_of_one_video_are_never_negatives(sources, tmp_path):
         fps=1,
     )
     data = Dataset(tmp_path / "data", "captions")
-    negatives = CaptionedClips(data, "train", data.shards).negatives(np.arange(7))
+    negatives = CaptionedClips(data, "train").negatives(np.arange(7))
     assert np.argwhere(np.triu(~negatives, 1)).tolist() == [[0, 1], [0, 3], [4, 5]]
     scores = torch.from_numpy(~negatives).float()  # the pairs that are not negatives score highest
     assert not losses.triplet(scores, torch.from_numpy(negatives), 0.2).any()

@@ -1,18 +1,22 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.profiler import profile
 
 from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.media.video import clip_count
 from crossreel.core.models.blocks import Dropout
+from crossreel.core.models.moments import Pair, Widths
 from crossreel.core.models.packing import Segments
 from crossreel.core.models.vmrnet import losses
-from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig, Widths
+from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig
 from crossreel.core.models.vmrnet.decode import decode, soft_nms
 from crossreel.core.models.vmrnet.heads import HEADS, SCORE, BoundaryHead, CentreHead
-from crossreel.core.models.vmrnet.inputs import Pair, collate
+from crossreel.core.models.vmrnet.inputs import collate
 from crossreel.core.models.vmrnet.model import VMRNet
 from crossreel.core.types import Query
 
@@ -76,11 +80,11 @@ def test_a_prediction_does_not_depend_on_its_batch(changes):
 @pytest.mark.parametrize("changes", VARIANTS, ids=str)
 def test_every_parameter_gets_a_gradient_and_padding_changes_no_loss(changes):
     model = make_model(**changes, dropout=0, video_dropout=0, text_dropout=0)
-    terms = losses.losses(model, *make_batch(model, [20, 1, 75]), LossConfig())
+    terms = model.losses(*make_batch(model, [20, 1, 75]), LossConfig())
     sum(terms.values()).backward()
     assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
     torch.testing.assert_close(
-        terms, losses.losses(model, *make_batch(model, [20, 1, 75], True), LossConfig())
+        terms, model.losses(*make_batch(model, [20, 1, 75], True), LossConfig())
     )
 
 
@@ -163,12 +167,14 @@ def test_dropout_keeps_the_right_share_and_the_mean():
     assert dropped.mean() == pytest.approx(1, abs=0.005)
 
 
-def test_gradients_repeat_exactly_on_several_threads():
+def test_gradients_repeat_exactly_on_several_threads(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(4)
     model = make_model().eval()
     batch = make_batch(model, [900, 2500, 40])
 
     def gradients():
-        loss = sum(losses.losses(model, *batch, LossConfig()).values())
+        loss = sum(model.losses(*batch, LossConfig()).values())
         return torch.autograd.grad(loss, [*model.parameters()])
 
     first = gradients()
@@ -177,15 +183,22 @@ def test_gradients_repeat_exactly_on_several_threads():
 
 
 def test_work_is_linear_in_a_videos_length():
-    config = ModelConfig(context=32)
-    assert collate(make_pairs([5000]), config).chunks.offsets.diff().max() <= 32
+    model = make_model()
+
+    def bytes_allocated(frames):
+        batch = make_batch(model, [frames])
+        with profile(profile_memory=True) as profiler:
+            sum(model.losses(*batch, LossConfig()).values()).backward()
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events())
+
+    assert 3 < bytes_allocated(4000) / bytes_allocated(1000) < 4.5
 
 
 def test_an_epoch_of_varied_lengths_compiles_whole_and_few_times():
     model, graphs = make_model(), []
     torch._dynamo.reset()
     step = torch.compile(
-        losses.losses, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+        VMRNet.losses, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
     )
     rng, shapes = np.random.default_rng(0), set()
     for _ in range(60):
