@@ -271,7 +271,7 @@ class _Reader:
 def _pairs(fields: dict[str, Any]) -> list[Any] | None:
     """A row's windows as written: an empty list if it says there are none, None if it is blank."""
     if "start" in fields:
-        start, end = fields["start"], fields.get("length", fields.get("end"))
+        start, end = fields["start"], fields["length" if "length" in fields else "end"]
         if isinstance(start, list):
             return list(zip(start, end, strict=True))
         filled = [time for time in (start, end) if time is not None and time != ""]

@@ -69,8 +69,8 @@ class Plan:
     fault: str
 
     @cached_property
-    def untimed(self) -> bool:
-        return not self.layout and not self.headings.keys() & {"start", "windows"}
+    def times(self) -> list[str]:
+        return [h for name in ("start", "end", "windows") for h in self.headings.get(name, [])]
 
     def fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
         return self.constants | {
@@ -166,7 +166,8 @@ class Columns:
             if all((w.lstrip("-") in present) != (w[0] == "-") for w in known.signature.split()):
                 layout, mapping = name, self._parse(known.columns, self.schema)
         ignored = [*mapping.get("ignore", []), *self._given.get("ignore", [])]
-        chosen, constants = {}, {}
+        chosen: dict[str, list[str]] = {}
+        constants: dict[str, str] = {}
         for name, own in [*mapping.items(), *self._given.items()]:
             if name != "ignore" and all(plain(heading) in present for heading in own):
                 chosen[name] = [present[plain(heading)] for heading in own]

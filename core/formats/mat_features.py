@@ -25,7 +25,7 @@ _ROLES = {
     "labels": "l|((img|txt|image|text)_)?(lab|labs|label|labels)",
 }
 _UNSPLIT_NAMES = {"XAll": "images", "YAll": "texts", "LAll": "labels"}
-_BLOCK_BYTES, _MOST_BLOCK_BYTES = 8 << 20, 512 << 20
+_BLOCK_BYTES, _MOST_BLOCK_BYTES = 2 << 20, 512 << 20
 _BYTES_PER_ROW = 1000  # a sample's labels and its line in DATA
 
 

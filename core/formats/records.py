@@ -11,7 +11,7 @@ from crossreel.core.formats import tables, text_files
 from crossreel.core.formats.columns import KEY, Columns, Plan, plain
 from crossreel.core.formats.splits import split_named
 from crossreel.core.formats.tables import Rows
-from crossreel.core.runtime.errors import UserError
+from crossreel.core.runtime.errors import UserError, require
 from crossreel.core.runtime.progress import say, say_some
 from crossreel.core.runtime.text import memory_bytes, read_text
 
@@ -93,47 +93,65 @@ class Records:
             self._columns.is_text(key) or self._holds_text(inner) for key, inner in value.items()
         )
 
+    def _nests(self, value: dict[str, Any], has_text: bool) -> list[str]:
+        """The keys under which an object holds rows."""
+        nested = [key for key, inner in value.items() if _is_nested(inner)]
+        known = [key for key in nested if key in _NESTS and not self._is_row(value[key])]
+        if has_text:
+            return [key for key in known if self._holds_text(value[key])]
+        if known:  # an object beside these, such as `info`, only describes them
+            nested = [key for key in nested if not self._is_row(value[key])]
+        return [key for key in nested if key in known or self._holds_text(value[key])]
+
+    def _is_row(self, value: Any) -> bool:
+        return isinstance(value, dict) and any(
+            self._columns.is_text(key) or not isinstance(inner, dict | list)
+            for key, inner in value.items()
+        )
+
     def _flatten(self, place: str, value: Any, outer: dict[str, Any]) -> Rows:
         """The innermost objects that hold text, each with the fields of those around it."""
         if not isinstance(value, dict):
             raise UserError(f"{place}: expected an object with named fields, not {value!r:.40}.")
         is_text = self._columns.is_text
-        nested = {key: inner for key, inner in value.items() if _is_nested(inner)}
-        has_text = any(is_text(key) for key in value if key not in nested)
-        nests = [k for k in nested if k in _NESTS and (not has_text or self._holds_text(value[k]))]
-        if not nests and not has_text:
-            nests = [key for key in nested if self._holds_text(value[key])]
-        if not nests:
-            if value and not has_text and KEY not in outer and all(map(_is_texts, value.values())):
-                for key, texts in value.items():
-                    yield f"{place}, {key}", outer | {KEY: key, "text": texts}
-            elif has_text or not any(value[key] in ([], {}) for key in _NESTS & value.keys()):
-                yield place, outer | value
+        has_text = any(is_text(key) and not _is_nested(inner) for key, inner in value.items())
+        if not (nests := self._nests(value, has_text)):
+            yield from self._innermost(place, value, outer, has_text)
             return
-        for texts, listed, reference, id_, taken in _JOINS:
-            if texts in nested and listed in nested and not self._holds_text(value[listed]):
-                with text_files.reading(place, f"{listed} with {id_}, {texts} with {reference}"):
-                    facts = {v[id_]: {k: v[k] for k in taken if k in v} for v in value[listed]}
-                    rows = [facts.get(row[reference], {}) | row for row in value[texts]]
-                yield from self._flatten(place, {texts: rows}, outer)
-                return
-        outer = outer | {k: v for k, v in value.items() if k not in nested and not is_text(k)}
-        by_name = all(isinstance(inner, dict | list) for inner in value.values())
-        by_name = by_name and not _NESTS.issuperset(nests)
-        place = place if outer else place.removesuffix(", line 1")
+        if joined := _joined(place, value, nests):
+            value, nests = joined, list(joined)
+        outer = outer | {k: v for k, v in value.items() if not _is_nested(v) and not is_text(k)}
+        has_splits = any(split_named(key) for key in nests if key not in _NESTS)
+        by_name = all(isinstance(inner, dict | list) for inner in value.values()) and any(
+            key not in _NESTS or self._is_row(value[key]) for key in nests
+        )
         for key in value if by_name else nests:
             own = {k: outer[k] for k in _INHERITS_ONLY.get(key, outer) if k in outer}
             inner = value[key]
-            is_row = isinstance(inner, dict) and any(map(is_text, inner))
-            if key not in _NESTS and split_named(key) and not is_row:
+            if has_splits and split_named(key) and not self._is_row(inner):
                 own["split"] = key
             elif by_name:
                 own[KEY] = key
             if isinstance(inner, dict):
-                yield from self._flatten(f"{place}, {key}", inner, own)
+                yield from self._flatten(f"{place.removesuffix(', line 1')}, {key}", inner, own)
             else:
                 for number, item in enumerate(inner, 1):
                     yield from self._flatten(f"{place}, {key} {number}", item, own)
+
+    def _innermost(
+        self, place: str, value: dict[str, Any], outer: dict[str, Any], has_text: bool
+    ) -> Rows:
+        if outer and (around := self._columns.plan(outer).times):
+            require(
+                not self._columns.plan(value).times,
+                f"{place} has times, and so has the object around it, under '{around[0]}'. They "
+                "may count from its start or from the video's. Keep only times in the video.",
+            )
+        if value and not has_text and KEY not in outer and all(map(_is_texts, value.values())):
+            for key, texts in value.items():
+                yield f"{place}, {key}", outer | {KEY: key, "text": texts}
+        elif has_text or not any(value[key] in ([], {}) for key in _NESTS & value.keys()):
+            yield place, outer | value
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any], Plan]]:
         columns, text = self._columns, self._columns.schema.text
@@ -150,7 +168,7 @@ class Records:
                 fault = columns.missing(headings) or plan.fault
                 columns.saw(headings)
                 unused |= dict.fromkeys([] if layout else plan.unused)
-            if count == 0 and plan.untimed and "start" in columns.schema.names:
+            if count == 0 and not (layout or plan.times) and "start" in columns.schema.names:
                 unknown = [h for h in plan.unused if not _NO_TIME.search(plain(h))]
                 windows = [*pairwise(unknown), *zip(unknown)]
             windows = windows and [own for own in windows if _is_window(row, own)]
@@ -194,6 +212,15 @@ def _is_nested(value: Any) -> bool:
     return isinstance(value[0] if isinstance(value, list) and value else value, dict)
 
 
+def _joined(place: str, value: dict[str, Any], nests: list[str]) -> dict[str, Any] | None:
+    for texts, listed, reference, id_, taken in _JOINS:
+        if texts in nests and listed in nests:
+            with text_files.reading(place, f"{listed} with {id_}, and {texts} with {reference}"):
+                facts = {own[id_]: {k: own[k] for k in taken if k in own} for own in value[listed]}
+                return {texts: [facts.get(row[reference], {}) | row for row in value[texts]]}
+    return None
+
+
 def _is_texts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], str)
 
@@ -203,7 +230,7 @@ def _is_window(row: dict[str, Any], headings: tuple[str, ...]) -> bool:
     try:
         cells = [row[heading] for heading in headings]
         pair = cells if len(cells) == 2 else text_files.unpacked(cells[0])
-        start, end = pair if isinstance(pair, list) else ()
+        start, end = pair if isinstance(pair, list) else []
         return text_files.parse_seconds(start, True) < text_files.parse_seconds(end, True)
     except (KeyError, ValueError, TypeError):
         return False

@@ -1,6 +1,7 @@
 """The splits that files name themselves, and Hugging Face's folder for each."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from copy import copy
 from functools import cache, lru_cache
@@ -23,7 +24,9 @@ _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 @lru_cache(256)
 def split_named(name: str) -> str:
     """The split that 'Validation', 'val_1' or 'train2017' means, or nothing."""
-    stem = re.sub(r"[-_ ]?(\d+|set|public)$", "", name.strip().lower())
+    stem = re.sub(
+        r"[-_ ]?(\d+|set|public)$", "", unicodedata.normalize("NFKC", name).strip(" .").lower()
+    )
     return next((split for split, names in _SPLITS.items() if re.fullmatch(names, stem)), "")
 
 

@@ -1,6 +1,7 @@
 """A user's text file."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import webencodings
@@ -9,6 +10,7 @@ from crossreel.core.runtime.errors import UserError, require
 
 MAX_FILE_BYTES = 2 << 30
 _MEMORY_PER_BYTE = 10  # what parsed JSON takes
+_NULS_IN_BINARY = 4
 _NOT_TEXT = {
     ".tar .tgz .gz .bz2 .xz .zst .zip .7z .rar": "an archive. Unpack it, and give the file inside",
     ".xls .xlsb .ods .numbers": "a spreadsheet of a kind that is not read. Save it as .xlsx or CSV",
@@ -17,8 +19,14 @@ _NOT_TEXT = {
 }
 
 
+@cache
 def memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The machine's memory, or a container's share of it."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # no container, or no limit
+        return physical
 
 
 def require_room(path: Path, size: int) -> None:
@@ -41,11 +49,11 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
-        require(b"\0" not in error.object[:4096], binary)
+        require(error.object.count(b"\0", 0, 4096) < _NULS_IN_BINARY, binary)
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(
             f"{path}, line {line}: this is not UTF-8 text, and its encoding cannot be known. "
             "Save it as UTF-8 (in a spreadsheet: 'CSV UTF-8')."
         ) from error
-    require("\0" not in text[:4096], binary)
+    require(text.count("\0", 0, 4096) < _NULS_IN_BINARY, binary)
     return text.replace("\r\n", "\n").replace("\r", "\n")

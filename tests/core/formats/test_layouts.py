@@ -86,6 +86,13 @@ def test_published_moments(write, name):
     assert seen(read_queries(write("a.json", PUBLISHED[name]))) == WANTED
 
 
+def test_a_video_may_have_any_name(write):
+    names = ["events", "test", "data", "v"]
+    for row in ({"sentences": ["q"]}, {"duration": 9, "annotations": [{"sentence": "q"}]}):
+        splits = read_moment_splits({"train": write("a.json", dict.fromkeys(names, row))})
+        assert [query.video for query in splits["train"]] == names
+
+
 def test_ego4d_on_whole_videos_and_its_unannotated_test_split(write):
     columns = "video=video_uid,start=video_start_sec,end=video_end_sec"
     whole = read_queries(write("a.json", PUBLISHED["Ego4D"]), columns)
@@ -169,6 +176,7 @@ def test_times_under_any_heading(write, headings, cells, columns):
         ("video,query,inicio,fin\nv,q,1,2\nv,r,0:03,0:09", None, "'inicio' and 'fin'"),
         ('{"vid": "v", "query": "q", "gt": [1, 2]}', None, "windows=gt"),
         ("video,query,start,end_ms\nv,q,1,2000", None, "only one time has a unit"),
+        ('{"vid": "v", "ts": [9, 20], "events": [{"text": "q", "ts": [1, 2]}]}', None, "around it"),
         ("video,query,start,end,offset\nv,q,1,2,60", None, "'offset' may change"),
         ("video,query,start,end,start2,end2\nv,q,1,2,3,4", None, "'start2' may change"),
         ("video,query,start,end,start\nv,q,1,2,3", None, "'start.1' may change"),
@@ -189,7 +197,7 @@ def test_times_under_any_heading(write, headings, cells, columns):
         ('{"v": {"timestamps": [], "sentences": ["a", "b"]}}', None, "2 sentences"),
         ('{"v": {"sentences": ["a"]}, "w": {"sentnces": ["b"]}}', None, "w: 'query' is missing"),
     ],
-    ids=range(23),
+    ids=range(24),
 )
 def test_what_would_change_the_meaning_is_refused_by_name(write, text, columns, message):
     with pytest.raises(UserError, match=message):

@@ -70,6 +70,9 @@ def test_folders_name_their_splits(write, tmp_path):
         ("test/1.png", ["b"], [], "test"),
         ("train/1.png", ["a"], [], "train"),
     ]
+    row = [{"image": "1.png", "text": "a"}]
+    listed = seen(write("a.json", {"train": row, "database": row}))
+    assert [pair[3] for pair in listed] == ["train", "database"]
     write("own/train.tsv", "filepath\ttitle\n1.png\ta")
     write("own/val.csv", "image,text\n2.png,b")
     assert seen(tmp_path / "own") == [("1.png", ["a"], [], "train"), ("2.png", ["b"], [], "val")]
