@@ -1,6 +1,6 @@
 """The workers of one run, and what they exchange."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -86,6 +86,17 @@ class World:
         are then equal, so the backward pass exchanges nothing.
         """
         return tensors if self.size == 1 else _sum_each(tensors, used_alike)
+
+    def sum_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Replace each gradient by its sum over workers, in three launches in all."""
+        if self.size == 1:
+            return
+        gradients = []
+        for parameter in parameters:
+            if parameter.grad is None:  # another worker may have used it
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        torch._foreach_copy_(gradients, list(self.sum_each(*gradients)))
 
     def concatenate(self, rows: Tensor) -> Tensor:
         """All workers' equally many rows, by rank, with gradients."""

@@ -30,12 +30,14 @@ class Graph:
     ) -> None:  # fmt: skip
         self.dtype, self.total = compute_dtype(features), total or _alone
         features, labels = features.to(self.dtype).contiguous(), labels.to(self.dtype).contiguous()
+        self.is_fused = (backend or GCN.backend(features)) == "triton"
         # Forming the matrix takes fewer operations while the nodes are fewer than about the width.
-        self.is_dense = total is None and len(features) < 0.8 * features.shape[1]
+        # A GPU is bound by launches at that size, and the fused kernels make the fewest.
+        is_small = total is None and len(features) < 0.8 * features.shape[1]
+        self.is_dense = is_small and not self.is_fused
         if self.is_dense:
             self.matrix = _dense_matrix(features, labels, alpha)
             return
-        self.is_fused = (backend or GCN.backend(features)) == "triton"
         factors = _Factors.apply if self.is_fused else _plain_factors
         self.matrix = factors(features, labels, [(1 - alpha) ** 0.5, alpha**0.5], self.total)
 

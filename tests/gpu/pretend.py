@@ -16,7 +16,6 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 GPU = torch.device("cuda", 0)
@@ -64,11 +63,24 @@ def _alias(tensor, on_gpu):
 
 
 def _on_host(values):
-    return tree_map_only(torch.Tensor, lambda t: _alias(t, False) if t.is_cuda else t, values)
+    return _map(lambda tensor: _alias(tensor, False) if tensor.is_cuda else tensor, values)
 
 
 def _tensors(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    found = []
+    _map(found.append, values)
+    return found
+
+
+def _map(function, values):
+    """Over the tensors among an operation's arguments. PyTorch's `tree_map` is slower."""
+    if isinstance(values, torch.Tensor):
+        return function(values)
+    if type(values) in (list, tuple):
+        return type(values)([_map(function, value) for value in values])
+    if type(values) is dict:
+        return {key: _map(function, value) for key, value in values.items()}
+    return values
 
 
 def _waits(op, name, args, kwargs):
@@ -106,7 +118,7 @@ def _run(op, *args, **kwargs):
     with torch._C._AutoDispatchBelowADInplaceOrView():
         result = op(*host_args, **host_kwargs)
     if not op._schema.is_mutable:
-        return tree_map_only(torch.Tensor, lambda t: _alias(t, True), result) if stays else result
+        return _map(lambda t: _alias(t, True), result) if stays else result
     written = dict(zip(map(id, _tensors((host_args, host_kwargs))), given, strict=True))
 
     def hand_back(tensor):
@@ -117,7 +129,7 @@ def _run(op, *args, **kwargs):
             _kept.relabel(own._cdata, tensor._cdata, True)
         return own
 
-    return tree_map_only(torch.Tensor, hand_back, result)
+    return _map(hand_back, result)
 
 
 def _install_operations():
@@ -165,12 +177,29 @@ def _install_runtime():
     )  # fmt: skip
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    torch.cuda.nccl.version = lambda: (2, 0, 0)
     torch.cuda.Stream = torch.cuda.Event = _Stream
     torch.cuda.synchronize = lambda *_: _Stream().synchronize()
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None
     torch.accelerator.is_available = lambda: False  # its streams are PyTorch's own C++ ones
     torch.Tensor.pin_memory = lambda tensor: tensor.clone()
     torch.Tensor.record_stream = lambda *_: None
+
+
+class _HostWork:
+    """A call between hosts. It blocks, unless the GPU was given work since it began."""
+
+    def __init__(self, name, work):
+        self.name, self.work, self.began = name, work, self._launches()
+
+    def _launches(self):
+        counts = getattr(_here, "counts", None) or {}
+        return sum(times for (kind, _), times in counts.items() if kind == "launch")
+
+    def wait(self):
+        if self._launches() == self.began:
+            _note("wait", f"Gloo's {self.name}")
+        return self.work.wait()
 
 
 def _install_nccl():
@@ -191,11 +220,11 @@ def _install_nccl():
             is_nccl = group not in _kept.host_groups
             if is_nccl and not all(tensor.is_cuda for tensor in _tensors(args)):
                 raise RuntimeError(f"NCCL's {name} was given a CPU tensor")
+            work = real(group, *_on_host(args), **kwargs)
             if is_nccl:
                 _note("collective", name)
-            elif not getattr(args[-1], "asyncOp", False):
-                _note("wait", f"Gloo's {name}")
-            return real(group, *_on_host(args), **kwargs)
+                return work
+            return _HostWork(name, work)
 
         return call
 
