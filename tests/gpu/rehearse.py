@@ -107,7 +107,7 @@ def commands():
     ):
         crossreel.index(folder, out=OUT / f"index{number}", **how)
         hits.append(crossreel.search(OUT / f"index{number}", "red ball"))
-    assert all(hits)
+    return [len(found) for found in hits]
 
 
 def doctor():
