@@ -1,5 +1,6 @@
 from .api.checking import doctor as doctor
 from .api.inference import evaluate as evaluate
+from .api.inference import export_backbone as export_backbone
 from .api.inference import find as find
 from .api.inference import predict as predict
 from .api.preparing import prepare as prepare

@@ -45,6 +45,7 @@ _COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None] | None]] = 
     "predict": (inference.predict, None),
     "evaluate": (inference.evaluate, _print_metrics),
     "find": (inference.find, _print_hits),
+    "export_backbone": (inference.export_backbone, None),
     "index": (searching.index, None),
     "search": (searching.search, _print_hits),
     "serve": (searching.serve, None),
@@ -63,7 +64,7 @@ def _choose(prog: str, arguments: list[str], choices: Mapping[str, str]) -> str:
         return word
     if word in ("-h", "--help"):
         print(f"usage: {prog} {{{','.join(choices)}}} ...\n")
-        print("\n".join(f"  {name:<15}{summary}".rstrip() for name, summary in choices.items()))
+        print("\n".join(f"  {name:<17}{summary}".rstrip() for name, summary in choices.items()))
         sys.exit(0)
     problem = f"'{word}' is no command.{suggestion(word, choices)} " if word else ""
     raise UserError(f"{problem}After `{prog}`, give one of {', '.join(choices)}.")

@@ -77,7 +77,9 @@ def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
 
 
 def padded(arrays: Sequence[np.ndarray | Tensor]) -> tuple[Tensor, Tensor]:
-    rows = pad_sequence([torch.asarray(array, copy=True).float() for array in arrays], True)
+    rows = pad_sequence(
+        [(torch.tensor(a) if isinstance(a, np.ndarray) else a).float() for a in arrays], True
+    )
     return rows, torch.arange(rows.shape[1]) < torch.tensor([*map(len, arrays)])[:, None]
 
 

@@ -70,11 +70,6 @@ class MomentTask(Task[Config]):
         assert self.data.fps
         return self.data.fps
 
-    @property
-    def reads_pixels(self) -> bool:
-        """Whether the model runs the image tower itself."""
-        return False
-
     def duration(self, query: Query) -> float:
         return self.data.videos[query.video]["duration"]
 

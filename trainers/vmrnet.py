@@ -23,11 +23,9 @@ class VMRNetConfig(MomentConfig):
 
     Args:
         stream: Run the image tower in every step, in place of caching its features.
-        augment: Crop and relight the training frames at random. Implies streaming.
     """
 
     stream: bool = False
-    augment: bool = False
     optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(lr=2e-3))
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
@@ -44,7 +42,10 @@ class VMRNetTask(MomentTask[VMRNetConfig]):
 
     @property
     def reads_pixels(self) -> bool:
-        return self.config.stream or self.config.augment or self.config.model.unfrozen_layers > 0
+        config = self.config
+        return not config.tune and (
+            config.stream or config.augment or config.model.unfrozen_layers > 0
+        )
 
     def prepare(self) -> None:
         require(

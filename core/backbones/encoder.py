@@ -119,12 +119,10 @@ class Encoder:
 
     def tune(self, weights: Mapping[str, torch.Tensor], checksum: str) -> None:
         """From now on, encode with trained weights, which `checksum` names. Theirs are the names
-        that `TunedBackbone` gives them, or else those within transformers' image tower."""
+        that `TunedBackbone` gives them."""
         self.tuned, self.tuned_by = {"vision": {}, "text": {}}, checksum
         for name, weight in weights.items():
             side, _, rest = name.partition(".")
-            if side not in self.tuned:
-                side, rest = "vision", f"tower.{name}"
             self.tuned[cast(Side, side)][rest] = weight
         for loaded in self.tuned:
             vars(self).pop(loaded, None)

@@ -113,6 +113,10 @@ class CachedFeatures:
         return False
 
 
+def cache_limit() -> float:
+    return 1e9 * float(os.environ.get("CROSSREEL_CACHE_GIGABYTES", 50))
+
+
 def _user_folder() -> Path:
     return storage.user_cache() / "features"
 
@@ -140,7 +144,7 @@ def _keep_within_limit(cache: Location, used: Sequence[Location], has_grown: boo
             Path(str(shard)).touch()
         if has_grown:
             files = [(path.stat(), path) for path in _user_folder().glob("*/*.tar")]
-            room = 1e9 * float(os.environ.get("CROSSREEL_CACHE_GIGABYTES", 50))
+            room = cache_limit()
             for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
                 room -= status.st_size
                 if room < 0 and path not in used:

@@ -17,7 +17,6 @@ from crossreel.core.types import Arrays
 
 Stretches = Sequence[slice] | None
 """For each id, the rows that are wanted. None for all."""
-_PIECE_ROWS = 256
 
 
 class Features(Protocol):
@@ -28,11 +27,11 @@ class Features(Protocol):
         """Arrays, or tensors where features are kept on the device."""
 
 
-def in_pieces(id_: str, arrays: Arrays, **facts: Any) -> Iterator[Sample]:
+def in_pieces(id_: str, arrays: Arrays, size: int = 256, **facts: Any) -> Iterator[Sample]:
     rows = len(next(iter(arrays.values())))
-    for first in range(0, rows, _PIECE_ROWS):
-        piece = {name: array[first : first + _PIECE_ROWS] for name, array in arrays.items()}
-        own = {} if first else {**facts, "frames": rows, "piece": _PIECE_ROWS}
+    for first in range(0, rows, size):
+        piece = {name: array[first : first + size] for name, array in arrays.items()}
+        own = {} if first else {**facts, "frames": rows, "piece": size}
         yield shards.array_sample(_piece_id(id_, first), piece, **own)
 
 

@@ -81,7 +81,7 @@ class JoinedQueries:
 @dataclass
 class JoinedVideos:
     streams: Sequence[Stream]
-    by_source: Mapping[str, Features]
+    by_source: dict[str, Features]
 
     @property
     def nbytes(self) -> int:

@@ -22,7 +22,9 @@ from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.storage import Location
 
 CONFIG = storage.Format("crossreel model", 2, "Give the folder of a run, or its model folder.")
-_WEIGHTS, _TOWER = "model.safetensors", "vision.tower."
+BACKBONE = ("vision.", "backbone.")
+"""Where a model keeps pretrained layers."""
+_WEIGHTS = "model.safetensors"
 Kind = TypeVar("Kind", bound=Model)
 
 
@@ -118,10 +120,15 @@ class SavedModel:
         if "in_run" in described and storage.exists(inside / "config.json"):
             described = described | {"name": str(inside)}
         encoder = Encoder.restore(described, device, moved_to or self.moved_backbone, self.folder)
-        names = [name for name in self.weights if name.startswith(_TOWER)]
-        if tuned := {name.removeprefix(_TOWER): self.weights[name] for name in names}:
-            encoder.tune(tuned, self.facts["checksum"])
+        if self.tuned_weights:
+            encoder.tune(self.tuned_weights, self.facts["checksum"])
         return encoder
+
+    @property
+    def tuned_weights(self) -> dict[str, Tensor]:
+        """The backbone's, under the names that it has for them."""
+        names = (name for name in self.weights if name.startswith(BACKBONE))
+        return {name.removeprefix("backbone."): self.weights[name] for name in names}
 
 
 @overload
@@ -152,6 +159,7 @@ def load_model(
     )
     with torch.random.fork_rng([]):  # the caller's random numbers stay as they were
         model = MODELS[kind].from_config(saved.config)
-    load_learned(model, model.own_weights(saved.weights), saved.folder)
+    own = {name: weight for name, weight in saved.weights.items() if not name.startswith(BACKBONE)}
+    load_learned(model, model.own_weights(own), saved.folder)
     model.saved = saved
     return model.eval()

@@ -115,3 +115,23 @@ def find(
     if timeline:
         encoded.draw(query, local(timeline), top)
     return moments
+
+
+@os_errors_explained()
+def export_backbone(model: Name, *, out: Name, backbone: Name | None = None) -> None:
+    """Write a run's tuned backbone as a plain transformers folder.
+
+    Args:
+        model: A run that was trained with --tune.
+        out: New folder or URL.
+        backbone: Where the original backbone now is, if it has moved.
+    """
+    import torch
+
+    from crossreel.core.backbones import tuning
+    from crossreel.core.inference.saved_model import SavedModel
+
+    saved = SavedModel.open(model)
+    require(saved.tuned_weights, f"{model} did not tune its backbone. Train it with --tune.")
+    encoder = saved.encoder(torch.device("cpu"), backbone)
+    tuning.export_backbone(encoder, environment.output_location(out))

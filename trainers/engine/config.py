@@ -59,24 +59,29 @@ class EngineConfig:
     """How a step is computed. None of it changes the objective.
 
     Args:
-        zero: DeepSpeed's ZeRO stage.
+        zero: DeepSpeed's ZeRO stage. Default: 0, or with --tune the lowest that fits the device.
         precision: auto is bf16 on hardware that has it, else fp32. Weights stay in fp32.
         accumulation: Forward passes a step on each worker, to save memory.
+        pass_size: With --tune, the frames that go through a tower at a time. Default: what fits.
         compile: Run the model through torch.compile, with CUDA graphs on a GPU.
         resident_gigabytes: Device memory in which to keep features, where they fit. Default: a
             quarter of a GPU's free memory; none on a CPU.
         log_every: Steps between lines of metrics.jsonl. Each epoch's end gets one too.
     """
 
-    zero: Literal[0, 1, 2, 3] = 0
+    zero: Literal[0, 1, 2, 3] | None = None
     precision: Precision = "auto"
     accumulation: int = 1
+    pass_size: int | None = None
     compile: bool = False
     resident_gigabytes: float | None = None
     log_every: int = 20
 
     def __post_init__(self) -> None:
         require(self.accumulation >= 1, "engine.accumulation must be at least 1.")
+        require(
+            self.pass_size is None or self.pass_size >= 1, "engine.pass_size must be at least 1."
+        )
         require(self.log_every >= 1, "engine.log_every must be at least 1.")
         require(not (self.compile and self.zero == 3), "engine.compile needs engine.zero below 3.")
 
@@ -106,10 +111,13 @@ class RunConfig:
     Args:
         data: Folder or URL made by `crossreel prepare`. Default: a small generated set.
         run: Folder or URL for the results. Default: a new folder under runs/.
-        backbone: Hugging Face id or folder of the frozen model.
+        backbone: Hugging Face id or folder of the pretrained model.
         init_from: Start from the weights, model settings and backbone of this run or model.
         sentence_encoder: Hugging Face id or folder of the model that reads transcripts.
-        init_from: Start from the weights of this run or saved model.
+        tune: Train the backbone's two towers too: by LoRA, or the layers themselves.
+        tune_layers: How many top layers of each tower. Default: all.
+        tune_rank: Of LoRA's updates.
+        augment: Crop and relight the training frames at random. For runs that read the frames.
         workers: Processes to train on. Default: every GPU, or one.
         epochs: Passes over the training split. With none, the model decides from the data.
         batch_size: Samples a step, over all workers.
@@ -126,6 +134,10 @@ class RunConfig:
     backbone: str = DEFAULT_BACKBONE
     sentence_encoder: str = DEFAULT_SENTENCE_ENCODER
     init_from: str | None = None
+    tune: Literal["lora", "full"] | None = None
+    tune_layers: int | None = None
+    tune_rank: int = 16
+    augment: bool = False
     workers: int | None = None
     epochs: int | None = 20
     batch_size: int = 32
@@ -142,6 +154,12 @@ class RunConfig:
         require(self.epochs is None or self.epochs >= 1, "--epochs must be at least 1.")
         if Path(self.sentence_encoder).is_dir():  # workers have other working directories
             self.sentence_encoder = str(Path(self.sentence_encoder).resolve())
+        require(
+            self.tune or not self.tune_layers, "--tune_layers needs --tune lora or --tune full."
+        )
+        require(
+            not (self.tune and self.engine.compile), "--tune does not work with engine.compile."
+        )
         require(self.batch_size >= 1, "--batch_size must be at least 1.")
         require(0 <= self.seed < 2**63, "--seed must be from 0 to 2^63 - 1.")
         require(self.fps is None or 0 < self.fps < math.inf, "--fps must be above 0.")

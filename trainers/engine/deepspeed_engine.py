@@ -12,15 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crossreel.core.inference.saved_model import learned_names
+from crossreel.core.inference.saved_model import BACKBONE, learned_names
 from crossreel.core.runtime import hardware
 from crossreel.core.runtime.world import World
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
 from crossreel.trainers.engine.schedule import Rates
 
 Losses = Callable[[Any, Any], dict[str, Tensor]]
-BACKBONE = ("vision.", "backbone.")
-"""Where a model keeps pretrained layers."""
 _ADAPTER_RATE_FACTOR = 10
 _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
@@ -60,12 +58,16 @@ class Engine:
     def __init__(
         self,
         model: nn.Module,
-        trains: str,
+        trains: str | tuple[str, ...],
         losses: Losses,
         config: RunConfig,
         world: World,
     ) -> None:
-        self.world, self.zero, self.passes = world, config.engine.zero, config.engine.accumulation
+        self.world, self.zero, self.passes = (
+            world,
+            config.engine.zero or 0,
+            config.engine.accumulation,
+        )
         self.model = model.to(world.device).train()
         state, self.trained = model.state_dict(), {}
         for name, parameter in model.named_parameters():
@@ -195,7 +197,7 @@ def _deepspeed_config(config: RunConfig) -> dict[str, Any]:
         "gradient_accumulation_steps": config.engine.accumulation,
         "gradient_clipping": config.optimizer.clip if config.engine.zero else 0,
         "zero_optimization": {
-            "stage": config.engine.zero,
+            "stage": config.engine.zero or 0,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
         },

@@ -4,10 +4,9 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,14 +14,14 @@ from torch import Tensor, nn
 
 from crossreel.cluster.workers import StopRequest
 from crossreel.core.data.batch_plan import BatchPlan
-from crossreel.core.inference.saved_model import SavedModel, learned_names, load_learned
+from crossreel.core.inference.saved_model import BACKBONE, SavedModel, learned_names, load_learned
 from crossreel.core.runtime.errors import Stopped, UserError, os_errors_explained, require
 from crossreel.core.runtime.parallel import map_ahead
 from crossreel.core.runtime.progress import Progress, say
 from crossreel.core.runtime.transfer import in_background
 from crossreel.core.types import Share
 from crossreel.trainers.engine.checkpoints import Checkpoint, Checkpoints
-from crossreel.trainers.engine.deepspeed_engine import BACKBONE, Engine
+from crossreel.trainers.engine.deepspeed_engine import Engine
 from crossreel.trainers.engine.meter import Meter
 from crossreel.trainers.engine.metrics_log import MetricsLog
 from crossreel.trainers.engine.run_folder import RunFolder
@@ -44,6 +43,8 @@ class Loop:
         *self.phase_starts, self.steps = accumulate(lengths, initial=0)
         # Validation uses a plain copy: exactly what users load, and whole under ZeRO 3.
         self.plain_model = self._build_model().to(self.world.device).eval()
+        if task.tuning:
+            task.tuning.tuner.towers = cast(Any, self.plain_model).backbone
         self._went_back = False
         self.world.together(self._find_start)
         self.position, self._best_weights = self._start.position, self._start.best_weights
@@ -128,9 +129,9 @@ class Loop:
             meter.lap("set-up and backbone")
             self._validate(_learned(model), epoch=0)
             position.untrained = position.best or {}
-        losses = partial(self.task.losses, phase=phase.name)
+        load, losses = self.task.step_of(phase)
         engine = Engine(model, phase.trains, losses, self.config, self.world)
-        with closing(engine), closing(self._load_ahead(steps)) as loader:
+        with closing(engine), closing(self._load_ahead(load, steps)) as loader:
             meter.lap("set-up and backbone")
             with meter.waiting():
                 upcoming = next(loader)
@@ -167,7 +168,7 @@ class Loop:
 
     def _build_model(self) -> nn.Module:
         self._seed()
-        return self.task.build_model()
+        return self.task.assemble()
 
     def _seed(self, *place: int) -> None:
         """Random state is a function of the step, so a checkpoint need not hold it."""
@@ -178,11 +179,11 @@ class Loop:
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _load_ahead(self, steps: range) -> Any:
+    def _load_ahead(self, load_share: Callable[[Share], Any], steps: range) -> Any:
         def load(shares: Sequence[Share]) -> tuple[np.ndarray, list[Any]] | Exception:
             try:
                 with os_errors_explained():
-                    batches = in_background(lambda: [*map(self.task.load, shares)], world.device)
+                    batches = in_background(lambda: [*map(load_share, shares)], world.device)
             except Exception as error:
                 return error
             return shares[0].batch, batches

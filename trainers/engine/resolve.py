@@ -69,6 +69,10 @@ def resolve(
     config.data = config.data or base["data"]
     if config.data == str(demo / "data"):
         config.fps = None  # a recipe's rate is for its own data
+    if config.tune and task.couples_samples and config.engine.accumulation > 1:
+        # Only the towers can take a batch in parts: the losses still see all of it.
+        size = config.engine.pass_size or -(-config.batch_size // config.engine.accumulation)
+        config.engine.pass_size, config.engine.accumulation = size, 1
     require(
         not task.couples_samples or config.engine.accumulation == 1,
         f"The losses of {task.name} compare all of a batch's samples, so accumulation would "

@@ -3,10 +3,11 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -15,19 +16,22 @@ from crossreel.core.backbones.encoder import Encoder, FeatureConfig
 from crossreel.core.backbones.files import DEFAULT_BACKBONE
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.feature_cache import FeatureCache
-from crossreel.core.data.features import DeviceBudget
+from crossreel.core.data.features import DeviceBudget, Features
 from crossreel.core.data.stream_features import Encoders, StreamFeatures
+from crossreel.core.data.tuned_features import TunedFeatures, Tuner
 from crossreel.core.inference.saved_model import SavedModel
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.errors import require, suggestion
 from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.storage import Location
+from crossreel.core.runtime.transfer import move
 from crossreel.core.runtime.world import World
 from crossreel.core.shards.local_cache import LocalCache
 from crossreel.core.types import Outcome, Query, Share
 from crossreel.trainers import TASKS
 from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.report import Findings
+from crossreel.trainers.tuning import Tuning
 
 Config = TypeVar("Config", bound=RunConfig)
 Item = TypeVar("Item")
@@ -50,7 +54,7 @@ def task_type(name: str) -> type["Task"]:
 class Phase:
     name: str
     epochs: int
-    trains: str = ""
+    trains: str | tuple[str, ...] = ""
     """Only parameters whose names start with this are trained."""
     validated: bool = True
 
@@ -70,6 +74,8 @@ class Task(ABC, Generic[Config]):
 
     costs: np.ndarray
     """The work of each training sample. Set by `prepare`."""
+
+    tuning: Tuning | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -91,9 +97,23 @@ class Task(ABC, Generic[Config]):
             f"{self.data.fps}. Prepare the data with --fps {wanted}, or train with --fps "
             f"{self.data.fps}.",
         )
+        require(
+            not self.config.tune or list(self.data.parts) == ["frames"],
+            f"--tune needs data of frames or images alone, and {self.data.folder} has "
+            f"{' and '.join(self.data.parts)}. Drop --tune.",
+        )
+        require(
+            not self.config.augment or self.config.tune or self.reads_pixels,
+            "--augment changes the frames, which only a run with --tune reads. Add --tune.",
+        )
         used = {"backbone": self.encoders.backbone, "sentence encoder": self.encoders.sentences}
         identities = {name: own.backbone.files.identity for name, own in used.items() if own}
         return {"data": self.data.fingerprint(), **identities}
+
+    @property
+    def reads_pixels(self) -> bool:
+        """Whether the model runs the image tower itself."""
+        return False
 
     @cached_property
     def encoders(self) -> Encoders:
@@ -150,7 +170,48 @@ class Task(ABC, Generic[Config]):
             if stream.name in unknown and self.world.is_leader:
                 verb = "shares" if stream.weight else "does not share"
                 say(f"The stream {stream} {verb} the queries' space.")
+        if self.config.tune and features.queries:
+            frozen = features.videos.by_source.get("frames")
+            tuner = self.start_tuning(frozen, [query.text for query in queries])
+            features.videos.by_source["frames"] = TunedFeatures(
+                tuner, "vision", cast(Features, frozen)
+            )
+            features.queries.main = TunedFeatures(tuner, "text", features.queries.main)
         return features
+
+    def start_tuning(self, videos: Any, texts: Sequence[str]) -> Tuner:
+        """From the frames' frozen features, and all the texts that the text tower is to read."""
+        self.tuning = Tuning(
+            self.config, self.cache_for(self.encoder), self.data.shards, videos, texts
+        )
+        return self.tuning.tuner
+
+    def tuned_by(self, model: nn.Module | None, epoch: int | None = None) -> AbstractContextManager:
+        """Inside, features come from this model's towers; with None, from the frozen ones."""
+        towers = getattr(model, "backbone", None)
+        return self.tuning.tuner.using(towers, epoch) if self.tuning else nullcontext()
+
+    def assemble(self) -> nn.Module:
+        """The model, with the towers that it tunes."""
+        with self.tuned_by(None):
+            model = self.build_model()
+        if self.tuning:
+            model.backbone = self.tuning.new_towers()
+        return model
+
+    def step_of(
+        self, phase: Phase
+    ) -> tuple[Callable[[Share], Any], Callable[..., dict[str, Tensor]]]:
+        """What a loader thread does with a share, and what the step does with the result."""
+        if not self.tuning or not "backbone.".startswith(phase.trains):
+            return self.load, partial(self.losses, phase=phase.name)
+
+        def losses(model: nn.Module, share: Share) -> dict[str, Tensor]:
+            with self.tuned_by(model, share.epoch):
+                batch = move(self.load(share), self.world.device)
+            return self.losses(model, batch, phase.name)
+
+        return lambda share: share, losses
 
     def over_workers(
         self, items: Sequence[Item], compute: Callable[[Sequence[Item]], Iterable[Result]]
@@ -204,7 +265,8 @@ class Task(ABC, Generic[Config]):
         """The best that can be done without reading the query."""
 
     def baselines(self, split: str) -> dict[str, Outcome]:
-        found = {"zero-shot": self.zero_shot(split), "chance": self.chance(split)}
+        with self.tuned_by(None):
+            found = {"zero-shot": self.zero_shot(split), "chance": self.chance(split)}
         return {name: outcome for name, outcome in found.items() if outcome and outcome.metrics}
 
     def evaluate(self, model: Any, split: str) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The network: VTEMo, fusion, encoder, decoder and head, over the backbone's alignment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -115,9 +115,6 @@ class VMRNet(MomentModel):
             blocks.zeroed(self.out)
         first = self.alignment.out if config.alignment else self.out
         first.bias.data = torch.tensor(self.head.initial_bias)
-
-    def own_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return {name: own for name, own in weights.items() if not name.startswith("vision.")}
 
     @property
     def taps_read(self) -> int:

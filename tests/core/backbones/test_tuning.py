@@ -99,7 +99,7 @@ def test_cached_states_and_checkpointing_change_no_gradient(folder_of, family, m
 
 def test_transformers_alone_reads_an_export_as_it_was_tuned(folder_of, tmp_path):
     source = encoder(folder_of("clip"))
-    source.tune({"encoder.layers.3.mlp.fc1.weight": torch.randn(32, 16)}, "checksum")
+    source.tune({"vision.tower.encoder.layers.3.mlp.fc1.weight": torch.randn(32, 16)}, "checksum")
     export_backbone(source, tmp_path)
     processor = AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
     inputs = processor([images.from_jpeg(jpeg) for jpeg in JPEGS], return_tensors="pt")
