@@ -1,6 +1,7 @@
 """The shards of ready features, of transcripts and of ready queries."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -57,7 +58,7 @@ class FeatureWriter:
     def __post_init__(self) -> None:
         self.names: list[str] = []
         for source in self.sources:  # a name is also a member's, in a tar
-            name = "".join(c if c.isascii() and c.isalnum() else "_" for c in source.name)[:40]
+            name = re.sub(r"[^\w-]", "_", source.name, flags=re.ASCII)[:60]
             self.names.append(name + "_" * sum(n.rstrip("_") == name for n in self.names))
         self.widths: dict[str, int] = {}
 

@@ -94,6 +94,7 @@ def _by_query(windows: np.ndarray, truth: np.ndarray) -> dict[str, np.ndarray]:
         for top in (1, 5)
         for threshold in (0.5, 0.7)
     }
+    values = {"MR-full-R1@0.3": best_iou[:, 0] >= 0.3} | values
     values |= {"MR-full-mIoU": best_iou[:, 0], "MR-full-mAP": precision}
     for threshold in (0.5, 0.75):
         values[f"MR-full-mAP@{threshold}"] = precision[:, threshold == THRESHOLDS]
