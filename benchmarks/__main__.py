@@ -21,7 +21,8 @@ _GROUPS = {
     "epoch_rows": ["vmrnet_epoch", "icca_epoch", "dual_encoding_epoch"],
     "backbone_rows": ["pixels", "backbone_pass", "vmrnet_run"],
     "prepare_rows": ["prepare"],
-    "data_rows": ["shard_reader", "evaluate", "mean_average_precision", "search"],
+    "data_rows": ["shard_reader", "evaluate", "mean_average_precision"],
+    "search_rows": ["search"],
 }
 _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
 _GPU_DEFAULT = _GROUPS["kernel_rows"] + _GROUPS["step_rows"]

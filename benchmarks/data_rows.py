@@ -1,26 +1,17 @@
-"""Reading, scoring and searching."""
+"""Reading and scoring."""
 
 import tracemalloc
 from collections.abc import Iterator
-from itertools import cycle
-from typing import Any
 
 import numpy as np
-import torch
 
-import crossreel
 from benchmarks.baselines import metrics as loops
-from benchmarks.measure import Bench, Disagreement, Row, Work, require_agreement
+from benchmarks.measure import Bench, Row, Work, require_agreement
 from benchmarks.shapes import multi_labels
 from crossreel.core import shards
 from crossreel.core.metrics.evaluate import score
 from crossreel.core.metrics.retrieval import label_precision
-from crossreel.core.runtime.parallel import batched
-from crossreel.core.search import shortlist
-from crossreel.core.search.store import IndexedFile, Store
-from crossreel.core.search.video_searcher import VideoSearcher
 from crossreel.core.types import Prediction, Query
-from crossreel.trainers.generated_videos import write_backbone
 
 
 def shard_reader(bench: Bench) -> Iterator[Row]:
@@ -97,70 +88,3 @@ def mean_average_precision(bench: Bench) -> Iterator[Row]:
     yield bench.row(
         f"mAP memory, {size} x {len(gallery)}", {"ours": peak, "the limit": 2000}, 1, unit="MB"
     )
-
-
-def search(bench: Bench) -> Iterator[Row]:
-    """A zero-shot index of videos of 20 clips, searched from the encoded query to ranked moments.
-
-    Vectors are 1,000 topics, each with videos around it, each with clips around that, and all
-    three offsets are equally long. A query is a random clip plus noise of twice its length, which
-    leaves it a cosine of about 0.45 with that clip.
-    """
-    videos, rng = 60 if bench.tiny else 50_000, np.random.default_rng(0)
-    backbone, folder = bench.scratch / "search-backbone", bench.scratch / "index"
-    write_backbone(backbone, projection=512)
-    searcher = VideoSearcher(None, None, str(backbone), None)
-    store = Store.create(
-        folder, folder=str(folder), models={}, backbone=searcher.files.encoder.describe()
-    )
-    topics, queries = rng.standard_normal((1000, 512), np.float32), []
-    for group in batched(range(videos), 1600):
-        clips = topics[rng.integers(0, 1000, len(group)), None] + rng.standard_normal(
-            (len(group), 1, 512), np.float32
-        )
-        clips = _unit(clips + rng.standard_normal((len(group), 20, 512), np.float32))
-        queries += list(_unit(clips[:2, 7] + 2 * _unit(rng.standard_normal((2, 512), np.float32))))
-        files = []
-        for number, own in zip(group, clips.astype(np.float16), strict=True):
-            arrays = {"embedding": own, "taps": np.empty((20, 0, 0), np.float16)}
-            files.append(
-                IndexedFile(
-                    shards.array_sample(str(number), arrays, duration=40.0),
-                    np.pad(own, ((0, 0), (0, 1))),
-                )
-            )
-        store.add("video", files)
-    shortlist.update_approximate(store, "video")
-    store.commit()
-
-    library, turn = crossreel.Library(folder), cycle(queries)
-    segments = list(library.store.segments.values())
-    matrix = torch.from_numpy(
-        np.concatenate([segment.vectors for segment in segments]).astype(np.float32)
-    )
-    owners = [(segment, row) for segment in segments for row in range(segment.facts["rows"])]
-
-    def exact(query: np.ndarray) -> list[int]:
-        return (
-            (matrix @ torch.from_numpy(np.append(query, np.float32(1)))).topk(10).indices.tolist()
-        )
-
-    def ours() -> list[Any]:
-        text = {"embedding": next(turn), "tokens": np.zeros((1, 1), np.float16)}
-        return library.searcher.search_encoded("", text, 10, folder, library.nearest)
-
-    found = 0
-    for query in queries:
-        best = {owners[row][0].locate(owners[row][1]) for row in exact(query)}
-        listed = library.nearest("video", np.append(query, np.float32(1)), 10)
-        found += len(best & {(name, row) for _, name, row in listed})
-    if (recall := found / (10 * len(queries))) < 0.95:
-        raise Disagreement(f"only {recall:.1%} of the exact top 10 is found")
-    seconds = bench.seconds(
-        {"ours": ours, "an exact scan, which only shortlists": lambda: exact(next(turn))}, rounds=21
-    )
-    yield bench.row(f"search, {len(matrix)} clips, {recall:.1%} of the exact top 10", seconds)
-
-
-def _unit(rows: np.ndarray) -> np.ndarray:
-    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)

@@ -7,6 +7,7 @@ from .api.preparing import prepare as prepare
 from .api.preparing import prepare_captions as prepare_captions
 from .api.preparing import prepare_moments as prepare_moments
 from .api.preparing import prepare_pairs as prepare_pairs
+from .api.searching import export as export
 from .api.searching import index as index
 from .api.searching import search as search
 from .api.searching import serve as serve

@@ -1,16 +1,20 @@
 """Backbone features of a user's own files, by the same path as training's."""
 
+import io
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-from crossreel.core import shards
+import numpy as np
+
 from crossreel.core.backbones.encoder import Arrays, Encoder
 from crossreel.core.media import images
-from crossreel.core.media.sampling import Sampling
-from crossreel.core.runtime import storage
+from crossreel.core.media.sampling import DECODER_VERSION, Sampling
+from crossreel.core.runtime.disk_cache import DiskCache, remembered_digest
 from crossreel.core.runtime.parallel import batched, map_ahead, usable_cores
+
+CACHE = DiskCache("file_features", gigabytes=5)
 
 
 @dataclass
@@ -26,23 +30,20 @@ class FileEncoder:
     keep: bool = True
     """Whether to keep features in the user's cache folder, for later calls."""
 
-    def _shard(self, path: Path) -> Path:
-        key = self.encoder.key(self.encoder.taps, asdict(self.sampling), self.encoder.tuned_by)
-        return (
-            storage.user_cache() / "features" / f"files-{key}" / f"{storage.file_state(path)}.tar"
-        )
+    def _key(self, path: Path) -> str:
+        recipe = self.encoder.taps, asdict(self.sampling), self.encoder.tuned_by, DECODER_VERSION
+        return self.encoder.key(*recipe, remembered_digest(path))
 
-    def _open(self, threads: int, path: Path) -> tuple[Path, FileFeatures | images.Frames | str]:
+    def _open(self, threads: int, path: Path) -> tuple[str, FileFeatures | images.Frames | str]:
         try:
-            shard = self._shard(path)
-            if not shard.with_suffix(".json").exists():
-                return shard, self.sampling.read(path, threads)
+            key = self._key(path) if self.keep else ""
+            if key and (kept := CACHE.get(key)):
+                arrays = dict(np.load(io.BytesIO(kept)))
+                duration = float(arrays.pop("duration"))
+                return key, FileFeatures(arrays, duration)
+            return key, self.sampling.read(path, threads)
         except (images.Unreadable, OSError) as error:
-            return path, getattr(error, "strerror", None) or str(error)
-        cached = shards.ShardSet([shard])
-        return shard, FileFeatures(
-            cached.read_arrays([""])[0], cached.entries[""].facts["duration"]
-        )
+            return "", getattr(error, "strerror", None) or str(error)
 
     def encode(self, paths: Sequence[Path]) -> Iterator[FileFeatures | str]:
         """For each path in order, its features or the reason that it cannot be read."""
@@ -52,10 +53,11 @@ class FileEncoder:
         for group in batched(opened, 1 if self.sampling.fps else 256):
             decoded = [item.jpegs for _, item in group if isinstance(item, images.Frames)]
             encoded = self.encoder.encode_videos(decoded)
-            for shard, item in group:
+            for key, item in group:
                 if isinstance(item, images.Frames):
                     item = FileFeatures(next(encoded), item.duration)
-                    if self.keep:
-                        sample = shards.array_sample("", item.arrays, duration=item.duration)
-                        shards.write_shard(shard, [sample])
+                    if key:
+                        packed = io.BytesIO()
+                        np.savez(packed, duration=item.duration, **item.arrays)  # type: ignore[arg-type]
+                        CACHE.put(key, packed.getvalue())
                 yield item

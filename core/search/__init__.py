@@ -1,1 +1,1 @@
-"""An index of a folder of videos or images, and search over it."""
+"""An index of folders of videos and photos, and search over it."""

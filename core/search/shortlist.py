@@ -1,112 +1,98 @@
-"""The rows with the largest inner product: exactly, or through Faiss where that is too slow."""
+"""The entries whose vectors have the largest inner product with a query's, by an exact scan.
 
-import math
-from pathlib import Path
-from typing import Any
+Sentences lie far from every frame, so clusters of frames say little about where a sentence's best
+frames are, and inverted lists miss many of them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
 
-from crossreel.core.runtime import storage
-from crossreel.core.runtime.errors import UserError, first_line
-from crossreel.core.runtime.progress import Progress
-from crossreel.core.search.store import Segment, Store
+from crossreel.core.search.segment import Encoded, Segment
+from crossreel.core.search.store import Store
 
-EXACT_UP_TO = 100_000
-"""Rows. An exact scan of these takes some tens of milliseconds."""
-_PROBED_FRACTION = 1 / 8
-_ROWS_A_LIST_TO_TRAIN = 40
-_RETRAIN_AT_GROWTH = 4
+_FIRST_SORTED = 64
 
 
-def _path(store: Store, number: int) -> Path:
-    return store.folder / "segments" / f"{number:06d}.faiss"
-
-
-def _read(store: Store, facts: dict[str, Any]) -> Any:
-    import faiss
-
-    try:
-        return faiss.read_index(str(_path(store, facts["number"])))
-    except RuntimeError as error:
-        raise UserError(
-            f"{store.folder} is damaged ({first_line(error)}). Build it anew."
-        ) from error
-
-
-def update_approximate(store: Store, kind: str) -> None:
-    """Add the segments that the inverted lists lack. Removed rows are filtered at search."""
-    segments, facts = store.of_kind(kind), store.manifest["approximate"].get(kind)
-    rows = sum(len(segment.live_rows()) for segment in segments)
-    if rows <= EXACT_UP_TO:
-        store.manifest["approximate"].pop(kind, None)
-        return
-    import faiss
-
-    if facts and rows < _RETRAIN_AT_GROWTH * facts["trained_on"] and facts["rows"] < 2 * rows:
-        segments = [segment for segment in segments if segment.number > facts["number"]]
-        if not segments:
-            return
-        lists, trained_on = _read(store, facts), facts["trained_on"]
-    else:
-        count, rng = int(math.sqrt(rows)), np.random.default_rng(0)
-        share = count * _ROWS_A_LIST_TO_TRAIN / rows
-        sample = np.concatenate([s.vectors[rng.random(s.facts["rows"]) < share] for s in segments])
-        lists = faiss.index_factory(sample.shape[1], f"IVF{count},SQ8", faiss.METRIC_INNER_PRODUCT)
-        lists.cp.min_points_per_centroid = 1
-        lists.train(sample.astype(np.float32))
-        trained_on = rows
-    progress = Progress("Clustering segments", len(segments))
-    for segment in segments:
-        live = segment.live_rows()
-        lists.add_with_ids(segment.vectors[live].astype(np.float32), segment.ids(live))
-        progress.advance()
-    number = store.new_number()
-    with storage.atomic_writer(_path(store, number)) as out:
-        faiss.write_index(lists, faiss.PyCallbackIOWriter(out.write))
-    store.manifest["approximate"][kind] = {
-        "number": number,
-        "rows": lists.ntotal,
-        "trained_on": trained_on,
-    }
+@dataclass
+class Candidate:
+    paths: list[str]
+    """The files that hold it now. There is at least one."""
+    entry: Encoded
 
 
 class Shortlist:
-    def __init__(self, store: Store, kind: str) -> None:
-        facts, segments = store.manifest["approximate"].get(kind), store.of_kind(kind)
-        self.lists = _read(store, facts) if facts else None
+    """For one search. It passes over, and remembers, what is damaged, missing or changed."""
+
+    def __init__(self, store: Store) -> None:
         self.store = store
-        # Segments that an interrupted update left outside the lists are scanned.
-        scanned = [s for s in segments if not facts or s.number > facts["number"]]
-        self.scanned_ids = _live_ids(scanned)
-        self.scanned = (
-            np.concatenate([s.vectors[s.live_rows()] for s in scanned]) if scanned else None
-        )
-        if self.lists is not None:
-            import faiss
+        self.stale: set[str] = set()
+        """Missing or changed since the last update."""
+        self.missing: set[str] = set()
+        """Missing at the last update already."""
+        self._opened: dict[tuple[Segment, int], Candidate | None] = {}
 
-            listed = _live_ids([s for s in segments if s not in scanned])
-            self.only = faiss.IDSelectorBatch(listed) if len(listed) < self.lists.ntotal else None
-            probes = math.ceil(self.lists.nlist * _PROBED_FRACTION)
-            self.options = faiss.SearchParametersIVF(nprobe=probes, sel=self.only)
+    def files(self, kind: str, query: np.ndarray) -> Iterator[Candidate]:
+        """By each one's best row, so that a long video counts once."""
+        segments, scores = self._scores(kind, query)
+        best = [
+            np.maximum.reduceat(own, s.offsets[:-1])
+            for s, own in zip(segments, scores, strict=True)
+        ]
+        for tied in _best_first(segments, best):
+            tied.sort(key=lambda place: place[0].keys[place[1]])
+            yield from filter(None, (self.open(*place) for place in tied))
 
-    def nearest(self, query: np.ndarray, count: int) -> list[int]:
-        """Ids, best first."""
-        ids, scores = [np.empty(0, np.int64)], [np.empty(0, np.float32)]
-        if self.scanned is not None:
-            blocks = torch.from_numpy(self.scanned).split(1024)
-            ids.append(self.scanned_ids)
-            scores.append(
-                torch.cat([block.float() @ torch.from_numpy(query) for block in blocks]).numpy()
-            )
-        if self.lists is not None:
-            found = self.lists.search(query[None], 2 * count + 50, params=self.options)[1][0]
-            if len(found := np.sort(found[found >= 0])):
-                ids.append(found)
-                scores.append(self.store.vectors_of(found) @ query)  # the lists hold only 8 bits
-        every = torch.from_numpy(np.concatenate(scores))
-        return np.concatenate(ids)[every.topk(min(count, len(every))).indices.numpy()].tolist()
+    def rows(self, kind: str, query: np.ndarray) -> Iterator[tuple[Candidate, int]]:
+        for tied in _best_first(*self._scores(kind, query)):
+            found = filter(None, (self.open_row(*place) for place in tied))
+            yield from sorted(found, key=lambda own: (own[0].paths, own[1]))
+
+    def _scores(self, kind: str, query: np.ndarray) -> tuple[list[Segment], list[np.ndarray]]:
+        segments = [s for s in self.store.of_kind(kind) if s.offsets[-1] and s.vectors is not None]
+        half = torch.from_numpy(query).half()  # PyTorch sums the products in fp32
+        scores = [torch.from_numpy(segment.vectors) @ half for segment in segments]
+        return segments, [own.float().nan_to_num_(-1e4).numpy() for own in scores]
+
+    def open_row(self, segment: Segment, row: int) -> tuple[Candidate, int] | None:
+        position = int(np.searchsorted(segment.offsets, row, side="right")) - 1
+        candidate = self.open(segment, position)
+        return (candidate, row - int(segment.offsets[position])) if candidate else None
+
+    def open(self, segment: Segment, position: int) -> Candidate | None:
+        if (segment, position) not in self._opened:
+            holders = self.store.paths.get((segment.kind, segment.keys[position]), [])
+            paths = [path for path in holders if self._is_current(path, segment.kind)]
+            entry = segment.read(position) if paths else None
+            self._opened[segment, position] = Candidate(paths, entry) if entry else None
+        return self._opened[segment, position]
+
+    def _is_current(self, path: str, kind: str) -> bool:
+        file = self.store.files[path]
+        if file.absence == "unlisted":
+            return False
+        if file.is_at(path) and (kind != "speech" or file.has_same_subtitles(path)):
+            return True
+        (self.missing if file.absence else self.stale).add(path)
+        return False
 
 
-def _live_ids(segments: list[Segment]) -> np.ndarray:
-    return np.concatenate([np.empty(0, np.int64), *(s.ids(s.live_rows()) for s in segments)])
+def _best_first(
+    segments: list[Segment], scores: list[np.ndarray]
+) -> Iterator[list[tuple[Segment, int]]]:
+    """Places, in groups of equal score. Only as many are sorted as are asked for."""
+    if not segments:
+        return
+    every, starts = np.concatenate(scores), [0, *accumulate(map(len, scores))]
+    above, count = np.inf, _FIRST_SORTED
+    while above > every.min():
+        least = torch.from_numpy(every).topk(min(count, len(every))).values[-1].item()
+        chosen = np.flatnonzero((every >= least) & (every < above))
+        chosen = chosen[np.argsort(-every[chosen])]
+        for tied in np.split(chosen, np.flatnonzero(np.diff(every[chosen])) + 1):
+            owners = np.searchsorted(starts, tied, side="right") - 1
+            yield [(segments[n], int(i) - starts[n]) for n, i in zip(owners, tied, strict=True)]
+        above, count = least, 8 * count

@@ -1,7 +1,8 @@
-"""What an index holds of a video, and how a sentence is answered from that."""
+"""What an index holds of the pictures of videos and photos, and how they answer a query."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,56 +11,69 @@ import torch
 import torch.nn.functional as F
 
 from crossreel.core import shards
-from crossreel.core.backbones.encoder import Arrays, Encoder, FeatureConfig
-from crossreel.core.backbones.files import DEFAULT_BACKBONE
+from crossreel.core.backbones.encoder import Arrays, Encoder
 from crossreel.core.inference.finder import Finder
-from crossreel.core.inference.saved_model import SavedModel, load_learned, require_same_backbone
-from crossreel.core.media.listing import VIDEO_SUFFIXES
+from crossreel.core.inference.moment_predictor import MomentPredictor
+from crossreel.core.inference.saved_model import SavedModel, load_learned
+from crossreel.core.media.listing import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from crossreel.core.models.dual_encoding import alignment
 from crossreel.core.models.dual_encoding import model as dual
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.encoders import Sequences
+from crossreel.core.models.hubness import hubness
 from crossreel.core.models.vmrnet.inputs import Pair
 from crossreel.core.runtime import hardware, settings
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.parallel import batched
+from crossreel.core.runtime.storage import Location
 from crossreel.core.runtime.transfer import move
-from crossreel.core.search.hits import Nearest, VideoHit, shared_concepts
-from crossreel.core.search.store import IndexedFile, Segment
-from crossreel.core.types import frame_range
+from crossreel.core.search import by_picture
+from crossreel.core.search.hits import ImageHit, VideoHit, ranking, shared_concepts
+from crossreel.core.search.query import Query
+from crossreel.core.search.segment import Encoded
+from crossreel.core.search.shortlist import Candidate, Shortlist
+from crossreel.core.types import Prediction, frame_range
 
 _CLIP_SECONDS = 8.0
-_SHORTLISTED_VIDEOS = 20
+_SHORTLISTED = 20
+_LEAST_MOMENTS_A_VIDEO, _SECONDS_A_MOMENT = 5, 30
 
 
 class VideoSearcher:
     """Clips shortlist the videos; a finder places moments in each; the clip model ranks those."""
 
-    suffixes = {"video": VIDEO_SUFFIXES}  # noqa: RUF012
+    suffixes = {"video": VIDEO_SUFFIXES, "image": IMAGE_SUFFIXES}  # noqa: RUF012
 
     def __init__(
-        self, clips: str | None, moments: str | None, backbone: str | None, revision: str | None
+        self,
+        models: dict[str, Location],
+        backbone: str | None,
+        described: dict[str, Any] | None = None,
     ) -> None:
+        """`described` is the backbone of an index that exists."""
         self.device, self.model = hardware.default_device(), None
-        saved = SavedModel.open(clips, "dual_encoding") if clips else None
-        if moments:
-            self.finder = Finder(moments, backbone)
+        saved = SavedModel.open(models["dual_encoding"]) if "dual_encoding" in models else None
+        if "vmrnet" in models:
+            self.finder = Finder(str(models["vmrnet"]), backbone)
         elif saved:
             fps = (saved.config["sampling"] or {}).get("fps")
             self.finder = Finder(encoder=saved.encoder(self.device, backbone), fps=fps)
-        else:
+        elif described:
             self.finder = Finder(
-                encoder=Encoder(backbone or DEFAULT_BACKBONE, FeatureConfig(revision), self.device)
+                encoder=Encoder.restore(described, self.device, backbone, "The index")
             )
-        self.files, self.fps = replace(self.finder.files, keep=False), self.finder.predictor.fps
+        else:
+            self.finder = Finder(backbone=backbone)
+        self.encoder, self.fps = self.finder.encoder, self.finder.predictor.fps
+        self.files = replace(self.finder.files, keep=False)
         if saved:
             require(
                 saved.config["backbone"]
                 and saved.config["sampling"]["fps"] == self.fps
-                and not self.finder.encoder.tuned_by,
-                "--model and --moments must share one frozen backbone and frame rate.",
+                and saved.encoder(self.device, self.encoder.backbone.files.name).key()
+                == self.encoder.key(),
+                "--model and --moments must share one backbone, crop and frame rate.",
             )
-            require_same_backbone(saved.config["backbone"], self.finder.encoder, saved.folder)
             config = settings.from_dict(ModelConfig, saved.config["model"])
             lexicon = Lexicon(**saved.config["lexicon"])
             self.model = dual.DualEncoder(config, lexicon)
@@ -73,6 +87,11 @@ class VideoSearcher:
         if network and network.config.alignment:
             return network.alignment.bank
         return self.finder.common_bank
+
+    @cached_property
+    def _zero_shot(self) -> MomentPredictor:
+        """For photos, which no model of videos has seen."""
+        return MomentPredictor(self.finder.common_bank, self.fps, self.device)
 
     @torch.no_grad()
     def _encode_clips(self, clips: Sequence[np.ndarray]) -> dual.Encoded:
@@ -103,60 +122,166 @@ class VideoSearcher:
         linear = torch.cat([aligned[:, :1].flatten(1), latent], 1)
         return (linear if linear.shape[1] else F.normalize(concepts)).float().cpu().numpy()
 
-    def encode(self, kind: str, paths: Sequence[Path]) -> Iterator[IndexedFile | str]:
-        length = max(1, round(_CLIP_SECONDS * self.fps))
-        for features in self.files.encode(paths):
-            if isinstance(features, str):
-                yield features
-                continue
-            frames, taps = features.arrays["embedding"], features.arrays["taps"]
-            stride = -(-length // 2)
-            starts = range(0, max(len(frames) - length, 0) + stride, stride)
-            clips = self._encode_clips([frames[start : start + length] for start in starts])
-            network = self.finder.predictor.network
-            kept = taps[:, taps.shape[1] - (network.config.vtemo_layers if network else 0) :]
-            sample = shards.array_sample(
-                "", {"embedding": frames, "taps": kept}, duration=features.duration
+    def encode(self, kind: str, paths: Sequence[Path]) -> Iterator[Encoded | str]:
+        files = self.files if kind == "video" else by_picture.still_encoder(self.files)
+        for features in files.encode(paths):
+            yield (
+                features
+                if isinstance(features, str)
+                else self.entry(kind, features.arrays, features.duration)
             )
-            yield IndexedFile(sample, self._vectors(clips, is_query=False))
 
-    def search(self, query: str, top: int, folder: Path, nearest: Nearest) -> list[Any]:
-        return self.search_encoded(
-            query, self.finder.encode_queries([query])[0], top, folder, nearest
+    def entry(self, kind: str, arrays: Arrays, duration: float) -> Encoded:
+        frames, taps = arrays["embedding"], arrays["taps"]
+        if kind == "image":
+            photo = torch.tensor(frames, device=self.device).float()
+            vector = torch.cat([photo, -hubness(photo, self.finder.common_bank)[:, None]], 1)
+            return Encoded(shards.Sample("", {}), vector.cpu().numpy())
+        length = self._clip_frames
+        clips = self._encode_clips([frames[s : s + length] for s in self.clip_starts(len(frames))])
+        network = self.finder.predictor.network
+        kept = taps[:, taps.shape[1] - (network.config.vtemo_layers if network else 0) :]
+        sample = shards.array_sample("", {"embedding": frames, "taps": kept}, duration=duration)
+        return Encoded(sample, self._vectors(clips, is_query=False))
+
+    @property
+    def _clip_frames(self) -> int:
+        return max(1, round(_CLIP_SECONDS * self.fps))
+
+    def clip_starts(self, frames: int) -> range:
+        stride = -(-self._clip_frames // 2)
+        return range(0, max(frames - self._clip_frames, 0) + stride, stride)
+
+    def clip_times(self, entry: Encoded) -> list[tuple[float, float]]:
+        """The start and end of each of a video's rows."""
+        duration, starts = (
+            entry.sample.facts["duration"],
+            self.clip_starts(len(entry.arrays["embedding"])),
         )
+        return [(s / self.fps, min((s + self._clip_frames) / self.fps, duration)) for s in starts]
 
-    def search_encoded(
-        self, query: str, text: Arrays, top: int, folder: Path, nearest: Nearest
-    ) -> list[Any]:
-        asked, wanted = self._encode_query(query, text), max(top, _SHORTLISTED_VIDEOS)
-        rows = nearest("video", self._vectors(asked, is_query=True)[0], 10 * wanted)
-        videos = list({name: segment for segment, name, _ in rows}.items())[:wanted]
-        places = list(self._place_moments(videos, text, max(3, top)))
-        if not places:
-            return []
-        found = self._encode_clips([frames for *_, frames in places])
+    def query_vectors(self, query: Query) -> dict[str, np.ndarray]:
+        """By kind, what to multiply the index's vectors by."""
+        if query.picture:
+            return self._picture_vectors(by_picture.encode_picture(self.files, query.picture))
+        text = query.encode_text(self.encoder)
+        return self._text_vectors(self._encode_query(query.text, text), text)
+
+    def _text_vectors(self, asked: dual.Encoded, text: Arrays) -> dict[str, np.ndarray]:
+        photo = np.append(text["embedding"], 1).astype(np.float32)
+        return {"video": self._vectors(asked, is_query=True)[0], "image": photo}
+
+    def _picture_vectors(self, picture: np.ndarray) -> dict[str, np.ndarray]:
+        """Only the backbone's columns count: the others are about sentences."""
+        require(
+            not self.model or self.model.config.alignment,
+            "This index's model keeps none of the backbone's vectors, so it cannot be searched "
+            "by a picture. Give a sentence, or build an index without --model.",
+        )
+        width = self._vectors(self._encode_clips([picture[None].astype(np.float16)]), False).shape[
+            1
+        ]
+        return {
+            "video": np.pad(picture, (0, width - len(picture))),
+            "image": np.pad(picture, (0, 1)),
+        }
+
+    def search(self, query: Query, shortlist: Shortlist) -> list[list[Any]]:
+        """A ranking of moments, and one of photos."""
+        if query.picture:
+            return self._search_by_picture(query, query.picture, shortlist)
+        return self.search_encoded(query, query.encode_text(self.encoder), shortlist)
+
+    def search_encoded(self, query: Query, text: Arrays, shortlist: Shortlist) -> list[list[Any]]:
+        asked = self._encode_query(query.text, text)
+        vectors = self._text_vectors(asked, text)
+        finders = {
+            "video": lambda videos: self._moments(query, videos, text, asked),
+            "image": lambda photos: self._photos(photos, text, vectors["image"]),
+        }
+        return [
+            ranking(query, shortlist.files(kind, vectors[kind]), hits_of, _SHORTLISTED)
+            for kind, hits_of in finders.items()
+        ]
+
+    def _moments(
+        self, query: Query, videos: list[Candidate], text: Arrays, asked: dual.Encoded
+    ) -> Iterator[VideoHit]:
+        pairs = [Pair(video.entry.arrays, text) for video in videos]
+        durations = [video.entry.sample.facts["duration"] for video in videos]
+        counts = [moments_wanted(query, duration, len(videos)) for duration in durations]
+        predictions = self.finder.predictor.predict(zip(pairs, durations, strict=True), max(counts))
+        places, clips = [], []
+        for video, pair, count, found in zip(videos, pairs, counts, predictions, strict=True):
+            for (start, end, _), match in zip(
+                found.windows[:count], matches_of(found), strict=False
+            ):
+                first, stop = frame_range((start * self.fps, end * self.fps), len(pair))
+                places.append((video.paths, start, end, match))
+                clips.append(pair.video["embedding"][first:stop])
+        encoded = self._encode_clips(clips)
         with torch.no_grad():
             if self.model:
-                scores = self.model.score(asked, found)[0].cpu().numpy()
+                scores = self.model.score(asked, encoded)[0].tolist()
             else:
-                scores = alignment.similarity(asked.aligned, found.aligned)[0].cpu().numpy()
-        names = self.model.lexicon.concepts if self.model else []
-        own, theirs = asked.concepts[0].cpu().numpy(), found.concepts.cpu().numpy()
-        hits = []
-        for row in np.argsort(-scores, kind="stable")[:top]:
-            (name, start, end, _), score = places[row], round(float(scores[row]), 6)
-            concepts = shared_concepts(own, theirs[row], names)
-            hits.append(VideoHit(str(folder / name), start, end, score, concepts=concepts))
-        return hits
+                scores = alignment.similarity(asked.aligned, encoded.aligned)[0].tolist()
+        own, theirs = asked.concepts[0].cpu().numpy(), encoded.concepts.cpu().numpy()
+        for (paths, start, end, match), score, probs in zip(places, scores, theirs, strict=True):
+            concepts = (
+                shared_concepts(own, probs, self.model.lexicon.concepts) if self.model else []
+            )
+            for path in paths:
+                yield VideoHit(path, start, end, round(score, 6), match=match, concepts=concepts)
 
-    def _place_moments(
-        self, videos: list[tuple[str, Segment]], text: Arrays, each: int
-    ) -> Iterator[tuple[str, float, float, np.ndarray]]:
-        """Each video's best moments: its name, their times and their frames' embeddings."""
-        pairs = [Pair(segment.samples.read_arrays([name])[0], text) for name, segment in videos]
-        durations = [segment.samples.entries[name].facts["duration"] for name, segment in videos]
-        predictions = self.finder.predictor.predict(zip(pairs, durations, strict=True), each)
-        for (name, _), pair, prediction in zip(videos, pairs, predictions, strict=True):
-            for start, end, _ in prediction.windows:
-                first, stop = frame_range((start * self.fps, end * self.fps), len(pair))
-                yield name, start, end, pair.video["embedding"][first:stop]
+    def _photos(
+        self, photos: list[Candidate], text: Arrays, asked: np.ndarray
+    ) -> Iterator[ImageHit]:
+        """A photo's match is that of a video of one frame."""
+        no_taps = np.empty((1, 0, 0), np.float16)
+        pairs = [
+            Pair({"embedding": p.entry.vectors[:, :-1], "taps": no_taps}, text) for p in photos
+        ]
+        predictions = self._zero_shot.predict(((pair, 1 / self.fps) for pair in pairs), 1)
+        for photo, found in zip(photos, predictions, strict=True):
+            score = round(float(photo.entry.vectors[0] @ asked), 6)
+            yield from (ImageHit(path, score, [], matches_of(found)[0]) for path in photo.paths)
+
+    def _search_by_picture(self, query: Query, path: Path, shortlist: Shortlist) -> list[list[Any]]:
+        picture = by_picture.encode_picture(self.files, path)
+        vectors = self._picture_vectors(picture)
+
+        def moments(videos: list[Candidate]) -> Iterator[VideoHit]:
+            for video in videos:
+                frames, duration = (
+                    video.entry.arrays["embedding"],
+                    video.entry.sample.facts["duration"],
+                )
+                count = moments_wanted(query, duration, len(videos))
+                for moment in by_picture.similar_moments(
+                    frames, picture, self.fps, duration, count
+                ):
+                    match = by_picture.picture_match(moment[2])
+                    yield from (VideoHit(path, *moment, match=match) for path in video.paths)
+
+        def photos(candidates: list[Candidate]) -> Iterator[ImageHit]:
+            for photo in candidates:
+                cosine = round(float(photo.entry.vectors[0] @ vectors["image"]), 6)
+                match = by_picture.picture_match(cosine)
+                yield from (ImageHit(path, cosine, [], match) for path in photo.paths)
+
+        return [
+            ranking(query, shortlist.files(kind, vectors[kind]), hits_of, _SHORTLISTED)
+            for kind, hits_of in (("video", moments), ("image", photos))
+        ]
+
+
+def matches_of(found: Prediction) -> list[float]:
+    return found.match or [score for *_, score in found.windows]
+
+
+def moments_wanted(query: Query, duration: float, videos: int = 1) -> int:
+    """Of one of so many videos. A long one may hold many of the best moments."""
+    if query.all:
+        return max(_LEAST_MOMENTS_A_VIDEO, int(duration / _CLIP_SECONDS))
+    by_length = min(query.top, int(duration / _SECONDS_A_MOMENT))
+    return max(_LEAST_MOMENTS_A_VIDEO, by_length, -(-2 * query.top // videos))

@@ -1,99 +1,104 @@
+"""What a search finds."""
+
 import shutil
-import threading
-from pathlib import Path
+from itertools import combinations
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import crossreel
 from crossreel import Library, UserError
-from crossreel.core.media.sampling import Sampling
-from crossreel.core.search import index, shortlist
-from crossreel.core.search.server import create_app, open_server
-from crossreel.core.search.store import IndexedFile, Store
-from crossreel.core.shards import Sample
-from tests.core.media.numbered_videos import write
+from crossreel.core.media.video import read_frame
+from crossreel.core.search.hits import file_of
+from crossreel.core.search.query import Query
+from tests.core.search.libraries import names, results, subtitles, video, write_frames
 
 
-@pytest.fixture
-def folder(sources, tmp_path):
-    shutil.copytree(
-        sources / "videos", tmp_path / "videos", ignore=shutil.ignore_patterns("train*")
-    )
-    return tmp_path / "videos"
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    names, read = [], Sampling.read
-    monkeypatch.setattr(
-        Sampling, "read", lambda *given: (names.append(given[1].name), read(*given))[1]
-    )
-    return names
-
-
-def results(out, query="the red ball moves left"):
-    return [
-        (hit.video, hit.start, hit.end, round(hit.score, 4))
-        for hit in Library(out).search(query, 50)
-    ]
+def frame(path, seconds, out):
+    out.write_bytes(read_frame(path, seconds, 224))
+    return out
 
 
 @pytest.mark.parametrize(
-    "kinds", [(), ("vmrnet",), ("dual_encoding",), ("dual_encoding", "vmrnet")], ids=str
+    "kinds", [("vmrnet",), ("dual_encoding",), ("dual_encoding", "vmrnet")], ids=str
 )
-def test_an_updated_index_equals_a_new_one(sources, trained, folder, tmp_path, decoded, kinds):
-    models = dict(zip(("model", "moments"), map(trained, kinds), strict=False)) or {
-        "backbone": sources / "backbone"
-    }
+def test_trained_models_index_videos_and_photos(trained, folder, tmp_path, decoded, kinds):
+    models = dict(zip(("model", "moments"), map(trained, kinds), strict=False))
+    first = video(folder / "a.mp4", 0, 20)
     crossreel.index(folder, out=tmp_path / "old", **models)
-    (folder / "val000.mp4").unlink()
-    shutil.copy(sources / "videos" / "train000.mp4", folder / "new.mp4")
-    shutil.copy(sources / "videos" / "train001.mp4", folder / "val001.mp4")
+    photo = frame(video(folder / "b.mp4", 1, 20), 0.5, folder / "b.jpg")
     (folder / "broken.mp4").write_bytes(b"")
     decoded.clear()
     crossreel.index(folder, out=tmp_path / "old")
-    assert sorted(decoded) == ["broken.mp4", "new.mp4", "val001.mp4"]
+    assert sorted(decoded) == ["b.jpg", "b.mp4", "broken.mp4"]
     crossreel.index(folder, out=tmp_path / "new", **models)
-    assert results(tmp_path / "old") == results(tmp_path / "new")
-    assert len({video for video, *_ in results(tmp_path / "old")}) == 5
-    assert bool(crossreel.search(tmp_path / "old", "red ball")[0].concepts) == (
-        "dual_encoding" in kinds
+    library = Library(tmp_path / "old")
+    assert results(library) == results(tmp_path / "new")
+    assert names(library) == {"a.mp4", "b.mp4", "b.jpg"}
+    moment = next(hit for hit in library.search("red ball", 9) if file_of(hit) == str(first))
+    assert bool(moment.concepts) == ("dual_encoding" in kinds)
+    assert {file_of(hit)[-5:] for hit in library.search(photo, 2)} == {"b.jpg", "b.mp4"}
+
+
+def test_hits_are_distinct_and_ordered_by_match(folder, update):
+    video(folder / "a.mp4", 0, 60), video(folder / "b.mp4", 1, 60)
+    library = Library(update())
+    hits = library.search("red ball", 24)
+    assert len(hits) > 4 and [h.match for h in hits] == sorted(
+        (h.match for h in hits), reverse=True
     )
+    for a, b in combinations(hits, 2):
+        shared = min(a.end, b.end) - max(a.start, b.start)
+        assert a.video != b.video or shared < min(a.end - a.start, b.end - b.start) / 2
+    assert all(hit.match >= 0.5 for hit in library.search("red ball", all=True))
 
 
-def test_an_interrupted_update_leaves_an_index_that_works(
-    sources, folder, tmp_path, monkeypatch, decoded
-):
-    add, out = Store.add, tmp_path / "index"
-
-    def die_after_writing_the_third(store, *arguments):
-        add(store, *arguments)
-        if len(store.segments) == 3:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(index, "_SEGMENT_ROWS", 1)
-        patch.setattr(Store, "add", die_after_writing_the_third)
-        crossreel.index(folder, out=out, backbone=sources / "backbone")
-    assert len({video for video, *_ in results(out)}) == 2
-    decoded.clear()
-    crossreel.index(folder, out=out)
-    assert (len(decoded), len({video for video, *_ in results(out)})) == (3, 5)
+def test_a_picture_finds_every_time_that_its_scene_is_shown(folder, tmp_path, update):
+    colours = np.array([[250, 0, 0], [0, 0, 250], [0, 250, 0]], np.uint8)
+    scenes = np.tile(colours[[1, 0, 1, 2, 0, 1]].repeat(4, 0)[:, None, None], (1, 32, 32, 1))
+    write_frames(folder / "a.mp4", scenes)
+    for name, colour in zip(("red.png", "blue.tiff"), colours, strict=False):
+        Image.new("RGB", (40, 30), tuple(colour)).save(folder / name)
+    hits = crossreel.search(update(), str(folder / "red.png"), top=1, all=True)
+    assert [
+        (file_of(hit), getattr(hit, "start", None), getattr(hit, "end", None)) for hit in hits
+    ] == [
+        (str(folder / "red.png"), None, None),
+        (str(folder / "a.mp4"), 4, 8),
+        (str(folder / "a.mp4"), 16, 20),
+    ]
 
 
-def test_an_index_keeps_its_model_and_refuses_another(trained, folder, tmp_path):
-    run, out = shutil.copytree(trained("vmrnet"), tmp_path / "run"), tmp_path / "index"
-    crossreel.index(folder, out=out, model=run)
-    shutil.rmtree(run)
-    before = results(out)
-    with pytest.raises(UserError, match="another model"):
-        crossreel.index(folder, out=out, model=trained("dual_encoding"))
-    shutil.rmtree(folder)
-    folder.mkdir()  # as an unmounted disk looks
-    with pytest.raises(UserError, match="holds no video"):
-        crossreel.index(folder, out=out)
-    assert results(out) == before
+def test_a_long_video_takes_one_place_on_the_shortlist(folder, tmp_path, update):
+    for seed in range(6):
+        video(folder / f"{seed}.mp4", seed)
+    write_frames(folder / "long.mp4", np.full((1000, 32, 32, 3), 200, np.uint8))
+    grey = frame(folder / "long.mp4", 0, tmp_path / "grey.jpg")
+    assert len({hit.video for hit in crossreel.search(update(), grey, top=20)}) == 7
+
+
+@pytest.mark.parametrize(
+    "typed", ["nosuch.jpg", "My Photos/cat 1.JPG", "cat.jgp", "photos/cat.jpe", "./cat", "~/a.png "]
+)
+def test_a_mistyped_path_is_never_searched_as_a_sentence(typed):
+    with pytest.raises(UserError, match="no such file"):
+        Query.typed(typed)
+
+
+@pytest.mark.parametrize("typed", ["node.js", "AC/DC", "a cat.", "amazon.com", "1.5", "a " * 900])
+def test_a_sentence_is_not_taken_for_a_path(typed):
+    assert Query.typed(typed).text == typed.strip()
+
+
+def test_the_caller_is_told_of_a_cut_and_an_endless_query_is_refused(folder, update, capsys):
+    video(folder / "a.mp4", 0)
+    library = Library(update())
+    assert library.search("ball " * 100) and "was cut" in capsys.readouterr().err
+    assert library.search("ball") and "was cut" not in capsys.readouterr().err
+    with pytest.raises(UserError, match="the limit is 2,000"):
+        library.search("ball " * 1000)
 
 
 def test_images_by_text_and_texts_by_image(trained, sources, tmp_path):
@@ -103,106 +108,33 @@ def test_images_by_text_and_texts_by_image(trained, sources, tmp_path):
     crossreel.index(folder, out=tmp_path / "index", model=trained("icca"))
     encoder, images = crossreel.PairEncoder(trained("icca")), sorted(folder.glob("*.png"))
     scores = encoder.encode_texts(lines) @ encoder.encode_images(images).T
-    assert crossreel.search(tmp_path / "index", lines[0])[0].image == str(
-        images[scores[0].argmax()]
-    )
-    assert (
-        crossreel.search(tmp_path / "index", str(images[0]))[0].text == lines[scores[:, 0].argmax()]
-    )
-
-
-def test_approximate_search_follows_additions_and_removals(tmp_path, monkeypatch):
-    monkeypatch.setattr(shortlist, "EXACT_UP_TO", 1000)
-    rng, store = np.random.default_rng(0), Store.create(tmp_path)
-    vectors = rng.normal(size=(40, 1, 24)) + 0.3 * rng.normal(size=(40, 100, 24))
-    vectors = (vectors / np.linalg.norm(vectors, axis=2, keepdims=True)).astype(np.float32)
-
-    def add(files):
-        store.add("video", [IndexedFile(Sample(str(file), {}), vectors[file]) for file in files])
-
-    def best(file):
-        return store.locate(shortlist.Shortlist(store, "video").nearest(vectors[file, 7], 3)[0])[1:]
-
-    add(range(30))
-    shortlist.update_approximate(store, "video")
-    add(range(30, 40))
-    assert (best(3), best(35)) == (("3", 7), ("35", 7))
-    store.remove({"3"})
-    shortlist.update_approximate(store, "video")
-    assert store.manifest["approximate"]["video"]["rows"] == 4000
-    assert best(35) == ("35", 7) and best(3)[0] != "3"
-
-
-def test_the_server_gives_only_indexed_files_to_this_machine(sources, folder, tmp_path):
-    crossreel.index(folder, out=tmp_path / "index", backbone=sources / "backbone")
-    client = create_app(Library(tmp_path / "index")).test_client()
-    assert client.get("/file/0").data == (folder / "test000.mp4").read_bytes()
-    assert [
-        client.get(path).status_code for path in ("/file/5", "/file/../index.json", "/static/x")
-    ] == [404] * 3
-    assert client.get("/", headers={"Host": "elsewhere.example"}).status_code == 400
-    assert "<script>red" not in client.get("/", query_string={"q": '"><script>red'}).text
-
-
-@pytest.fixture(scope="module")
-def page():
-    chromium = shutil.which("chromium")
-    if not chromium:
-        pytest.skip("needs chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page()
-
-
-def test_typing_a_query_and_clicking_a_result_plays_the_moment(sources, folder, tmp_path, page):
-    for spare in folder.glob("*00[12].mp4"):
-        spare.unlink()
-    write(folder / "old.avi", "mpeg4")
-    crossreel.index(folder, out=tmp_path / "index", backbone=sources / "backbone")
     library = Library(tmp_path / "index")
-    hits, server = library.search("red ball", 24), open_server(library, 0)
-    host, port = server.socket.getsockname()
-    assert host == "127.0.0.1"
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    asked = []
-    page.on("request", lambda request: asked.append(request.url))
-    try:
-        page.goto(f"http://{host}:{port}/")
-        page.keyboard.type("red ball\n")
-        rank, hit = next(
-            (n, h) for n, h in enumerate(hits) if h.start > 5 and h.video.endswith("mp4")
-        )
-        page.locator(".hit").nth(rank).click()
-        page.wait_for_function("() => document.querySelector('video').played.length")
-        played_from, source = page.eval_on_selector(
-            "video", "v => [v.played.start(0), v.currentSrc]"
-        )
-        assert played_from == pytest.approx(hit.start, abs=0.3)
-        assert page.request.get(source).body() == Path(hit.video).read_bytes()
-        page.wait_for_function("() => [...document.images].every(image => image.naturalWidth)")
-
-        page.get_by_text("old.avi").first.click()  # which the browser cannot play as it is
-        page.wait_for_function("() => document.querySelector('video[src*=clip]')?.played.length")
-        assert all(url.startswith((f"http://{host}:{port}/", "data:")) for url in asked)
-    finally:
-        server.shutdown()
+    assert library.search(lines[0])[0].image == str(images[scores[0].argmax()])
+    assert library.search(str(images[0]))[0].text == lines[scores[:, 0].argmax()]
+    assert all(0 <= hit.match <= 1 for hit in library.search(lines[0]))
 
 
-def test_a_query_shows_as_text_in_the_report(sources, tiny, tmp_path, page):
-    query = "<script>document.title='run'</script><img src=x>"
-    (tmp_path / "val.txt").write_text(f"val000 1 5##{query}")
-    crossreel.prepare_moments(
-        videos=sources / "videos",
-        train=sources / "train.jsonl",
-        val=tmp_path / "val.txt",
-        out=tmp_path / "data",
-        fps=1,
-    )
-    crossreel.train("vmrnet", **tiny("vmrnet", tmp_path / "named", data=tmp_path / "data"))
-    page.goto((tmp_path / "named" / "report.html").as_uri())
-    assert query in page.inner_text("body") and "zero-shot" in page.inner_text("body")
-    assert page.title() == "named"
-    assert page.evaluate(
-        "[...document.images].every(i => i.src.startsWith('data:') && i.naturalWidth)"
-    )
+def test_exported_vectors_answer_encoded_queries(folder, tmp_path, update):
+    video(folder / "a.mp4", 0, 15), video(folder / "caf\udce9.mp4", 1)
+    subtitles(folder / "a.srt", (1, 3, "the red ball"), (9, 11, "a blue ball"))
+    photo = frame(folder / "a.mp4", 1, folder / "a.jpg")
+    library, out = Library(update()), tmp_path / "vectors.parquet"
+    for _ in range(2):
+        crossreel.export(library.folder, out=out)
+    rows = pq.read_table(out).to_pylist()
+    assert [(r["kind"], r["file"][len(str(folder)) + 1 :], r["start"], r["end"]) for r in rows] == [
+        ("video", "a.mp4", 0, 8),
+        ("video", "a.mp4", 4, 12),
+        ("video", "a.mp4", 8, 15),
+        ("video", "caf\\xe9.mp4", 0, 8),
+        ("image", "a.jpg", None, None),
+        ("speech", "a.mp4", 1, 3),
+        ("speech", "a.mp4", 9, 11),
+    ]
+    asked = library.encode_query("a blue ball")
+    scores = [asked[row["kind"]] @ row["vector"] for row in rows]
+    found = next(hit for hit in library.search("a blue ball", 99) if file_of(hit) == str(photo))
+    assert scores[4] == pytest.approx(found.score, abs=1e-4)
+    assert scores[6] == pytest.approx(1, abs=1e-2) and rows[6]["text"] == "a blue ball"
+    with pytest.raises(UserError, match="not an earlier export"):
+        crossreel.export(library.folder, out=photo)

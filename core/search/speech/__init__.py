@@ -1,0 +1,1 @@
+"""What is said in videos: subtitles, transcripts, and search over their lines."""

@@ -1,0 +1,1 @@
+"""`crossreel serve`: a JSON API, and a page that uses it."""
