@@ -46,7 +46,8 @@ def write_index(
     out: Path, searcher: VideoSearcher, videos: Iterable[tuple[Path, Encoded]]
 ) -> crossreel.Library:
     """A zero-shot index from ready entries, so that no frame has to be encoded."""
-    store, folders = Store.create(out, models={}, backbone=searcher.encoder.describe()), set()
+    described, folders = searcher.encoder.describe(), set()
+    store = Store.create(out, models={}, backbone=described, sources=searcher.sources)
     for group in batched(videos, 1600):
         for path, entry in group:
             key = entry.sample.id = storage.digest_of(str(path))

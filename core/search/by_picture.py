@@ -5,20 +5,26 @@ from pathlib import Path
 
 import numpy as np
 
+from crossreel.core.formats.feature_files import unit_rows
 from crossreel.core.inference.file_features import FileEncoder
-from crossreel.core.runtime.errors import UserError
+from crossreel.core.inference.finder import Finder
+from crossreel.core.runtime.errors import UserError, require
 
 _EVEN_ODDS, _SLOPE = 0.8, 30.0
 _SAME_SCENE = 0.1
 """How far below a moment's best cosine its other frames may be."""
 
 
-def still_encoder(files: FileEncoder) -> FileEncoder:
-    return FileEncoder(files.encoder, replace(files.sampling, fps=None), keep=False)
+def still_encoder(finder: Finder) -> FileEncoder:
+    require(
+        finder.encoders.streams[0].source == "frames",
+        "This model reads no frames, so it cannot search by a picture. Give a sentence.",
+    )
+    return FileEncoder(finder.encoder, replace(finder.streams.sampling, fps=None), keep=False)
 
 
-def encode_picture(files: FileEncoder, path: Path) -> np.ndarray:
-    (features,) = still_encoder(files).encode([path])
+def encode_picture(finder: Finder, path: Path) -> np.ndarray:
+    (features,) = still_encoder(finder).encode([path])
     if isinstance(features, str):
         raise UserError(f"Cannot read the picture {path.name}: {features}. Check the file.")
     return features.arrays["embedding"][0].astype(np.float32)
@@ -33,7 +39,8 @@ def similar_moments(
     frames: np.ndarray, picture: np.ndarray, fps: float, duration: float, top: int
 ) -> list[tuple[float, float, float]]:
     """(start, end, cosine) around each of the frames that are most like the picture."""
-    cosines, moments = frames.astype(np.float32) @ picture, []
+    seen = unit_rows(frames[:, : len(picture)])  # other streams follow the frames' columns
+    cosines, moments = seen.astype(np.float32) @ picture, []
     for _ in range(top):
         peak = int(cosines.argmax())
         if (best := float(cosines[peak])) == -np.inf:

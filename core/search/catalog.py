@@ -29,6 +29,8 @@ class File:
     """Why the last update did not see it."""
     subtitles: dict[str, str] = field(default_factory=dict)
     """The digest of each subtitle file beside it, by name."""
+    streams: dict[str, str] = field(default_factory=dict)
+    """The same for the files of a model's other streams, which are part of its key."""
     speech: str | None = None
     """The key of what is said in it."""
 
@@ -36,10 +38,11 @@ class File:
         """Whether the file at `path` can be reached, and has this content."""
         with suppress(OSError):
             state = state_of(path)
-            return state == self.state or (
+            is_same = state == self.state or (
                 state[0] == self.state[0]
                 and (not self.digest or self.digest == remembered_digest(Path(path)))
             )
+            return is_same and digests_beside(path, self.streams) == self.streams
         return False
 
     def has_same_subtitles(self, path: str) -> bool:
@@ -60,7 +63,7 @@ def digests_beside(path: str, names: Iterable[str]) -> dict[str, str]:
     digests = {}
     for name in names:
         with suppress(OSError):
-            digests[name] = storage.file_digest(Path(path).with_name(name))
+            digests[name] = remembered_digest(Path(path).parent / name)
     return digests
 
 

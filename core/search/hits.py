@@ -22,11 +22,6 @@ _MOST_OVERLAP = 0.5
 @dataclass(frozen=True)
 class VideoHit(Moment):
     concepts: list[str] = field(default_factory=list)
-    match: float = 0.0
-    source: str = "picture"
-    """Or "speech"."""
-    text: str = ""
-    """The words that are said."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +80,9 @@ def merged(query: Query, rankings: Iterable[list[Any]]) -> list[Any]:
 
 def _distinct(hits: Iterable[Any]) -> Iterator[Any]:
     """Less each moment that repeats an earlier one. What is probably both seen and said stays."""
-    kept: dict[str, list[VideoHit]] = defaultdict(list)
+    kept: dict[str, list[Moment]] = defaultdict(list)
     for hit in hits:
-        if isinstance(hit, VideoHit):
+        if isinstance(hit, Moment):
             rivals = (e for e in kept[hit.video] if e.source == hit.source or hit.match < PROBABLE)
             if any(_repeats(hit, earlier) for earlier in rivals):
                 continue

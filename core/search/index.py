@@ -29,10 +29,6 @@ class Source(NamedTuple):
     """The names of the subtitle files beside it."""
 
 
-def searcher_class(models: dict[str, Any]) -> type[PairSearcher | VideoSearcher]:
-    return PairSearcher if "icca" in models else VideoSearcher
-
-
 def open_searcher(
     models: dict[str, Location], backbone: str | None, described: dict[str, Any] | None = None
 ) -> PairSearcher | VideoSearcher:

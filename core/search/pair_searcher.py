@@ -9,7 +9,6 @@ import numpy as np
 from crossreel.core import shards
 from crossreel.core.formats import text_files
 from crossreel.core.inference.pair_encoder import PairEncoder
-from crossreel.core.media.listing import IMAGE_SUFFIXES
 from crossreel.core.runtime.errors import UserError
 from crossreel.core.runtime.parallel import batched
 from crossreel.core.runtime.storage import Location
@@ -25,7 +24,7 @@ _SHORTLISTED_ROWS = 50
 class PairSearcher:
     """Images by text, and the lines of .txt files by image."""
 
-    suffixes = {"image": IMAGE_SUFFIXES, "text": frozenset([".txt"])}  # noqa: RUF012
+    sources = ("pairs",)
 
     def __init__(self, model: Location, backbone: str | None) -> None:
         self.model = PairEncoder(str(model), backbone)
@@ -53,7 +52,7 @@ class PairSearcher:
             return str(error)
 
     def query_vectors(self, query: Query) -> dict[str, np.ndarray]:
-        return dict.fromkeys(self.suffixes, self._embed(query))
+        return dict.fromkeys(("image", "text"), self._embed(query))
 
     def _embed(self, query: Query) -> np.ndarray:
         if query.picture:

@@ -175,5 +175,12 @@ def _from_version_1(folder: Location, old: dict[str, Any]) -> dict[str, Any]:
         rows = [entry.facts["rows"] for entry in entries.values()]
         if entries:
             segments[number] = {"kind": kind, "keys": keys, "rows": rows, "checksums": None}
+    sources = ["pairs" if "icca" in old["models"] else "frames"]
     kept = {name: old[name] for name in ("models", "backbone", "skipped", "next")}
-    return kept | {"folders": [old["folder"]], "speech": {}, "files": files, "segments": segments}
+    return kept | {
+        "folders": [old["folder"]],
+        "speech": {},
+        "sources": sources,
+        "files": files,
+        "segments": segments,
+    }

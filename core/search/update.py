@@ -1,19 +1,22 @@
 """Build the index of some folders, or bring it up to date."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from crossreel.core.formats.subtitles import SUBTITLE_SUFFIXES
 from crossreel.core.inference.saved_model import SavedModel
-from crossreel.core.media.listing import list_files
+from crossreel.core.inference.stream_files import _SUFFIXES
+from crossreel.core.media.listing import IMAGE_SUFFIXES, list_files
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.claim import claimed
 from crossreel.core.runtime.errors import UserError, require
 from crossreel.core.runtime.progress import Progress, say, say_some
 from crossreel.core.runtime.storage import Location
 from crossreel.core.search import catalog
-from crossreel.core.search.index import Library, Source, open_searcher, searcher_class
+from crossreel.core.search.index import Library, Source, open_searcher
 from crossreel.core.search.segment import Encoded
 from crossreel.core.search.speech.lines import subtitles_beside
 from crossreel.core.search.store import MANIFEST, SEGMENT_ROWS, SPARE_MANIFEST, Store
@@ -35,19 +38,23 @@ def update_index(
     """`speech` may name a `whisper` and a `sentence_encoder`, which the index then keeps."""
     saved = {model.config["kind"]: model for model in map(SavedModel.open, runs)}
     require(
-        len(saved) == len(runs) and ("icca" not in saved or len(saved) == 1),
+        len(runs) < 2 or ("dual_encoding" in saved and len(saved.keys() - {"icca"}) == 2),
         "With --moments, --model must be a Dual Encoding run and --moments a VMRNet run.",
     )
-    known = Store(out).manifest if _is_index(out) else {"folders": [], "models": saved}
-    named = list(dict.fromkeys(map(str, folders)))
-    kinds, subtitles = _list(named, known["folders"], searcher_class(known["models"]).suffixes)
+    named, searcher = list(dict.fromkeys(map(str, folders))), None
+    known = Store(out).manifest if _is_index(out) else {"folders": []}
+    for folder in set(named).difference(known["folders"]):  # a known one may be unmounted
+        require(Path(folder).is_dir(), f"{folder} is not a folder. Name the one with the files.")
+    if "sources" not in known:
+        searcher = open_searcher({kind: model.folder for kind, model in saved.items()}, backbone)
+    kinds, subtitles = _list(named, searcher.sources if searcher else known["sources"])
     with claimed(out, (MANIFEST, SPARE_MANIFEST), "--out"):
-        library = _open_or_create(out, saved, backbone)
+        library = _open_or_create(out, saved, backbone, searcher)
         store = library.store
         _choose_speech_models(library, speech or {})
         if lost := store.drop_damaged():
             say(f"{out} had damaged entries, whose files are encoded again: {lost}")
-        removed = _update_catalog(store, named, kinds, subtitles, prune)
+        removed = _update_catalog(library, named, kinds, subtitles, prune)
         present = {
             path: file for path, file in store.files.items() if path in kinds and not file.absence
         }
@@ -61,15 +68,24 @@ def _is_index(out: Location) -> bool:
     return not {MANIFEST, SPARE_MANIFEST}.isdisjoint(storage.names_in(out))
 
 
+def _suffixes(sources: Sequence[str]) -> dict[str, frozenset[str]]:
+    """The kinds of file that an index holds, given where its model's streams come from."""
+    if sources[0] == "pairs":
+        return {"image": IMAGE_SUFFIXES, "text": frozenset([".txt"])}
+    photos = {"image": IMAGE_SUFFIXES} if list(sources) == ["frames"] else {}
+    return {"video": _SUFFIXES[sources[0]]} | photos
+
+
 def _list(
-    folders: Sequence[str], known: Sequence[str], suffixes: dict[str, frozenset[str]]
+    folders: Sequence[str], sources: Sequence[str]
 ) -> tuple[dict[str, str], dict[str, list[str]]]:
     """Each file's kind, and the names of each video's subtitle files."""
+    suffixes = _suffixes(sources)
     kind_of = {suffix: kind for kind, own in suffixes.items() for suffix in own}
     paths = [
         str(Path(folder, name))
         for folder in folders
-        if Path(folder).is_dir() or folder not in known
+        if Path(folder).is_dir()
         for name in list_files(Path(folder), SUBTITLE_SUFFIXES.union(kind_of))
     ]
     kinds = {p: kind for p in paths if (kind := kind_of.get(PurePosixPath(p).suffix.lower()))}
@@ -78,16 +94,17 @@ def _list(
         f"{' and '.join(folders)} holds no {' or '.join(suffixes)} files. Check the folder, and "
         "that its disk is mounted.",
     )
-    videos = [path for path, kind in kinds.items() if kind == "video"]
+    videos = [path for path, kind in kinds.items() if kind == "video" and sources[0] == "frames"]
     return kinds, subtitles_beside(videos, paths)
 
 
-def _open_or_create(out: Location, saved: dict[str, SavedModel], backbone: str | None) -> Library:
+def _open_or_create(
+    out: Location, saved: dict[str, SavedModel], backbone: str | None, searcher: Any
+) -> Library:
     checksums = {kind: model.facts["checksum"] for kind, model in saved.items()}
-    searcher = None
-    if not _is_index(out):
-        searcher = open_searcher({kind: model.folder for kind, model in saved.items()}, backbone)
-        Store.create(out, models=checksums, backbone=searcher.encoder.describe())
+    if is_new := not _is_index(out):
+        described = searcher.encoder.describe()
+        Store.create(out, models=checksums, backbone=described, sources=searcher.sources)
     library = Library(out, backbone)
     made_by = library.store.manifest["models"]
     require(
@@ -100,7 +117,7 @@ def _open_or_create(out: Location, saved: dict[str, SavedModel], backbone: str |
             SavedModel.open(out / kind)
         except UserError:
             storage.copy_files(model.folder, out / kind)
-    if searcher:
+    if is_new:
         library.searcher = searcher
     elif backbone:
         assert library.searcher  # checks that it is the same backbone
@@ -118,16 +135,27 @@ def _choose_speech_models(library: Library, chosen: dict[str, str]) -> None:
 
 
 def _update_catalog(
-    store: Store,
+    library: Library,
     named: list[str],
     kinds: dict[str, str],
     subtitles: dict[str, list[str]],
     prune: bool,
 ) -> int:
     """Gives how many files were pruned."""
+    store = library.store
     folders = catalog.follow_moves(store.files, store.manifest["folders"], named)
     found, failed = catalog.identify(store.files, kinds)
     require(found or not prune, f"No file in {' and '.join(named)} can be read. Check the disk.")
+    if len(store.manifest["sources"]) > 1:
+        streams = library.searcher.finder.streams
+        for path, own in found.items():
+            others = (
+                f for s in streams.encoders.streams[1:] for f in streams._files(Path(path), s)
+            )
+            own.streams = catalog.digests_beside(
+                path, (os.path.relpath(f, Path(path).parent) for f in others)
+            )
+            own.key = storage.digest_of(own.digest, [*own.streams.values()])
     for path, names in subtitles.items():
         if file := found.get(path):
             file.subtitles = catalog.digests_beside(path, names)
@@ -144,7 +172,7 @@ def _update_catalog(
 def _encode_what_is_new(library: Library, files: catalog.Files, encode: Encode) -> set[str]:
     """Gives the paths whose pictures or texts were encoded."""
     store, encoded = library.store, set()
-    for kind in (*searcher_class(store.manifest["models"]).suffixes, "speech"):
+    for kind in (*_suffixes(store.manifest["sources"]), "speech"):
         held = store.held()
         if kind == "speech":
             keys = {p: file.speech for p, file in files.items() if ("video", file.key) in held}

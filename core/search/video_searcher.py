@@ -1,7 +1,6 @@
 """What an index holds of the pictures of videos and photos, and how they answer a query."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,18 @@ import torch.nn.functional as F
 
 from crossreel.core import shards
 from crossreel.core.backbones.encoder import Arrays, Encoder
+from crossreel.core.data.stream_features import Encoders
+from crossreel.core.data.streams import join_query
 from crossreel.core.inference.finder import Finder
 from crossreel.core.inference.moment_predictor import MomentPredictor
-from crossreel.core.inference.saved_model import SavedModel, load_learned
-from crossreel.core.media.listing import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from crossreel.core.inference.saved_model import load_model
 from crossreel.core.models.dual_encoding import alignment
 from crossreel.core.models.dual_encoding import model as dual
-from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.encoders import Sequences
 from crossreel.core.models.hubness import hubness
-from crossreel.core.models.vmrnet.inputs import Pair
-from crossreel.core.runtime import hardware, settings
+from crossreel.core.models.moments import Pair
+from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.runtime import hardware
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.parallel import batched
 from crossreel.core.runtime.storage import Location
@@ -42,8 +42,6 @@ _LEAST_MOMENTS_A_VIDEO, _SECONDS_A_MOMENT = 5, 30
 class VideoSearcher:
     """Clips shortlist the videos; a finder places moments in each; the clip model ranks those."""
 
-    suffixes = {"video": VIDEO_SUFFIXES, "image": IMAGE_SUFFIXES}  # noqa: RUF012
-
     def __init__(
         self,
         models: dict[str, Location],
@@ -52,51 +50,62 @@ class VideoSearcher:
     ) -> None:
         """`described` is the backbone of an index that exists."""
         self.device, self.model = hardware.default_device(), None
-        saved = SavedModel.open(models["dual_encoding"]) if "dual_encoding" in models else None
-        if "vmrnet" in models:
-            self.finder = Finder(str(models["vmrnet"]), backbone)
-        elif saved:
-            fps = (saved.config["sampling"] or {}).get("fps")
-            self.finder = Finder(encoder=saved.encoder(self.device, backbone), fps=fps)
+        if "dual_encoding" in models:
+            self.model = load_model(models["dual_encoding"], backbone, dual.DualEncoder)
+            self.model.to(self.device)
+        clip_encoders = self.model.saved.encoders(self.device) if self.model else None
+        if moments := [run for kind, run in models.items() if kind != "dual_encoding"]:
+            self.finder = Finder(str(moments[0]), backbone)
+        elif clip_encoders:
+            require(
+                [stream.source for stream in clip_encoders.streams] == ["frames"],
+                "This Dual Encoding model reads more than frames. Add --moments, with a moment "
+                "model of the same streams.",
+            )
+            self.finder = Finder(encoder=clip_encoders.backbone, fps=clip_encoders.streams[0].fps)
         elif described:
             self.finder = Finder(
                 encoder=Encoder.restore(described, self.device, backbone, "The index")
             )
         else:
             self.finder = Finder(backbone=backbone)
+        encoders = self.finder.encoders
+        require(
+            not encoders.ready_queries,
+            "This model was trained with --query_features, so it cannot read a sentence. Train "
+            "one with --backbone to search a library.",
+        )
         self.encoder, self.fps = self.finder.encoder, self.finder.predictor.fps
-        self.files = replace(self.finder.files, keep=False)
-        if saved:
-            require(
-                saved.config["backbone"]
-                and saved.config["sampling"]["fps"] == self.fps
-                and saved.encoder(self.device, self.encoder.backbone.files.name).key()
-                == self.encoder.key(),
-                "--model and --moments must share one backbone, crop and frame rate.",
-            )
-            config = settings.from_dict(ModelConfig, saved.config["model"])
-            lexicon = Lexicon(**saved.config["lexicon"])
-            self.model = dual.DualEncoder(config, lexicon)
-            self.packer = dual.Packer(config, lexicon)
-            load_learned(self.model, saved.weights, saved.folder)
-            self.model.to(self.device).eval()
+        self.sources = [stream.source for stream in encoders.streams]
+        require(
+            not clip_encoders or _recipe(clip_encoders) == _recipe(encoders),
+            "--model and --moments must share their streams, frame rate and frozen backbone.",
+        )
 
     @property
     def bank(self) -> torch.Tensor:
-        network = self.finder.predictor.network
-        if network and network.config.alignment:
+        network = self.finder.network
+        if isinstance(network, VMRNet) and network.config.alignment:
             return network.alignment.bank
         return self.finder.common_bank
 
     @cached_property
     def _zero_shot(self) -> MomentPredictor:
         """For photos, which no model of videos has seen."""
-        return MomentPredictor(self.finder.common_bank, self.fps, self.device)
+        return Finder(encoder=self.encoder, fps=self.fps).predictor
+
+    def _encode_text(self, query: Query) -> Arrays:
+        encoders, seen = self.finder.encoders, query.encode_text(self.encoder)
+        is_apart = encoders.sentences not in (None, self.encoder)
+        said = query.encode_text(encoders.sentences, "transcripts") if is_apart else seen
+        return join_query(encoders.streams, seen, said)
 
     @torch.no_grad()
     def _encode_clips(self, clips: Sequence[np.ndarray]) -> dual.Encoded:
         if self.model:
-            groups = (move(self.packer.videos(group), self.device) for group in batched(clips, 256))
+            groups = (
+                move(self.model.packer.videos(group), self.device) for group in batched(clips, 256)
+            )
             parts = zip(
                 *(dual.with_probs(self.model.encode_videos(g)) for g in groups), strict=True
             )
@@ -109,7 +118,7 @@ class VideoSearcher:
     def _encode_query(self, query: str, arrays: Arrays) -> dual.Encoded:
         embedding = torch.tensor(arrays["embedding"][None], device=self.device)
         if self.model:
-            texts = move(self.packer.texts([query]), self.device)
+            texts = move(self.model.packer.texts([query]), self.device)
             return dual.with_probs(self.model.encode_texts(texts, embedding))
         return dual.Encoded(alignment.of_texts(embedding), embedding[:, :0], embedding[:, :0])
 
@@ -123,8 +132,11 @@ class VideoSearcher:
         return (linear if linear.shape[1] else F.normalize(concepts)).float().cpu().numpy()
 
     def encode(self, kind: str, paths: Sequence[Path]) -> Iterator[Encoded | str]:
-        files = self.files if kind == "video" else by_picture.still_encoder(self.files)
-        for features in files.encode(paths):
+        if kind == "video":
+            encoded = self.finder.streams.encode(paths, keep=False)
+        else:
+            encoded = by_picture.still_encoder(self.finder).encode(paths)
+        for features in encoded:
             yield (
                 features
                 if isinstance(features, str)
@@ -132,16 +144,17 @@ class VideoSearcher:
             )
 
     def entry(self, kind: str, arrays: Arrays, duration: float) -> Encoded:
-        frames, taps = arrays["embedding"], arrays["taps"]
+        frames, network = arrays["embedding"], self.finder.network
         if kind == "image":
             photo = torch.tensor(frames, device=self.device).float()
             vector = torch.cat([photo, -hubness(photo, self.finder.common_bank)[:, None]], 1)
             return Encoded(shards.Sample("", {}), vector.cpu().numpy())
         length = self._clip_frames
         clips = self._encode_clips([frames[s : s + length] for s in self.clip_starts(len(frames))])
-        network = self.finder.predictor.network
-        kept = taps[:, taps.shape[1] - (network.config.vtemo_layers if network else 0) :]
-        sample = shards.array_sample("", {"embedding": frames, "taps": kept}, duration=duration)
+        kept = {"embedding": frames}
+        if (taps := arrays.get("taps")) is not None:
+            kept["taps"] = taps[:, taps.shape[1] - (network.taps_read if network else 0) :]
+        sample = shards.array_sample("", kept, duration=duration)
         return Encoded(sample, self._vectors(clips, is_query=False))
 
     @property
@@ -163,8 +176,8 @@ class VideoSearcher:
     def query_vectors(self, query: Query) -> dict[str, np.ndarray]:
         """By kind, what to multiply the index's vectors by."""
         if query.picture:
-            return self._picture_vectors(by_picture.encode_picture(self.files, query.picture))
-        text = query.encode_text(self.encoder)
+            return self._picture_vectors(by_picture.encode_picture(self.finder, query.picture))
+        text = self._encode_text(query)
         return self._text_vectors(self._encode_query(query.text, text), text)
 
     def _text_vectors(self, asked: dual.Encoded, text: Arrays) -> dict[str, np.ndarray]:
@@ -178,9 +191,8 @@ class VideoSearcher:
             "This index's model keeps none of the backbone's vectors, so it cannot be searched "
             "by a picture. Give a sentence, or build an index without --model.",
         )
-        width = self._vectors(self._encode_clips([picture[None].astype(np.float16)]), False).shape[
-            1
-        ]
+        frame = np.zeros((1, self.bank.shape[1]), np.float16)
+        width = self._vectors(self._encode_clips([frame]), is_query=False).shape[1]
         return {
             "video": np.pad(picture, (0, width - len(picture))),
             "image": np.pad(picture, (0, 1)),
@@ -190,7 +202,7 @@ class VideoSearcher:
         """A ranking of moments, and one of photos."""
         if query.picture:
             return self._search_by_picture(query, query.picture, shortlist)
-        return self.search_encoded(query, query.encode_text(self.encoder), shortlist)
+        return self.search_encoded(query, self._encode_text(query), shortlist)
 
     def search_encoded(self, query: Query, text: Arrays, shortlist: Shortlist) -> list[list[Any]]:
         asked = self._encode_query(query.text, text)
@@ -225,13 +237,14 @@ class VideoSearcher:
                 scores = self.model.score(asked, encoded)[0].tolist()
             else:
                 scores = alignment.similarity(asked.aligned, encoded.aligned)[0].tolist()
+        source = source_of(self.finder)
         own, theirs = asked.concepts[0].cpu().numpy(), encoded.concepts.cpu().numpy()
         for (paths, start, end, match), score, probs in zip(places, scores, theirs, strict=True):
             concepts = (
                 shared_concepts(own, probs, self.model.lexicon.concepts) if self.model else []
             )
             for path in paths:
-                yield VideoHit(path, start, end, round(score, 6), match=match, concepts=concepts)
+                yield VideoHit(path, start, end, round(score, 6), match, source, concepts=concepts)
 
     def _photos(
         self, photos: list[Candidate], text: Arrays, asked: np.ndarray
@@ -247,7 +260,7 @@ class VideoSearcher:
             yield from (ImageHit(path, score, [], matches_of(found)[0]) for path in photo.paths)
 
     def _search_by_picture(self, query: Query, path: Path, shortlist: Shortlist) -> list[list[Any]]:
-        picture = by_picture.encode_picture(self.files, path)
+        picture = by_picture.encode_picture(self.finder, path)
         vectors = self._picture_vectors(picture)
 
         def moments(videos: list[Candidate]) -> Iterator[VideoHit]:
@@ -273,6 +286,16 @@ class VideoSearcher:
             ranking(query, shortlist.files(kind, vectors[kind]), hits_of, _SHORTLISTED)
             for kind, hits_of in (("video", moments), ("image", photos))
         ]
+
+
+def _recipe(encoders: Encoders) -> list[Any]:
+    """What two models must agree on, to read the same features."""
+    makers = (encoders.backbone, encoders.sentences)
+    return [[(s.source, s.fps) for s in encoders.streams], [own and own.key() for own in makers]]
+
+
+def source_of(finder: Finder) -> str:
+    return "speech" if finder.encoders.streams[0].source == "transcript" else "picture"
 
 
 def matches_of(found: Prediction) -> list[float]:

@@ -13,7 +13,9 @@ import numpy as np
 
 from crossreel.core import shards
 from crossreel.core.backbones.encoder import Encoder, FeatureConfig
+from crossreel.core.data.streams import DEFAULT_SENTENCE_ENCODER
 from crossreel.core.formats.subtitles import Cue
+from crossreel.core.inference.finder import Moment
 from crossreel.core.media.images import Unreadable
 from crossreel.core.runtime import hardware
 from crossreel.core.runtime.errors import UserError
@@ -25,7 +27,6 @@ from crossreel.core.search.speech.lines import lines_of, read_tracks
 from crossreel.core.search.speech.match import Wording, sigmoid, spelled
 from crossreel.core.search.speech.whisper import DEFAULT_WHISPER, Whisper
 
-DEFAULT_SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _SHORTLISTED_LINES = 100
 _COMMON = 200
 """A word that more lines of a segment hold than this says little about which is meant."""
@@ -126,7 +127,9 @@ class SpeechSearcher:
                     Cue(start, end, video.entry.lines[row]),
                     video.entry.vectors[row] @ asked,
                 )
-                yield from (hit_of(path, line, float(cosine), wording) for path in video.paths)
+                yield from (
+                    hit_of(path, line, float(cosine), wording, VideoHit) for path in video.paths
+                )
 
         rows = chain(first, shortlist.rows("speech", asked))
         return ranking(query, rows, hits_of, len(first) + count)
@@ -161,6 +164,8 @@ class SpeechSearcher:
         return self._spelled[segment]
 
 
-def hit_of(video: str, line: Cue, cosine: float, wording: Wording) -> VideoHit:
+def hit_of(
+    video: str, line: Cue, cosine: float, wording: Wording, kind: type[Moment] = Moment
+) -> Any:
     logit = round(wording.logit(line.text, cosine), 6)
-    return VideoHit(video, line.start, line.end, logit, [], sigmoid(logit), "speech", line.text)
+    return kind(video, line.start, line.end, logit, round(sigmoid(logit), 6), "speech", line.text)

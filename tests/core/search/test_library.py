@@ -14,6 +14,7 @@ from crossreel.core.media.video import read_frame
 from crossreel.core.search.hits import file_of
 from crossreel.core.search.query import Query
 from tests.core.search.libraries import names, results, subtitles, video, write_frames
+from tests.helpers import TINY
 
 
 def frame(path, seconds, out):
@@ -138,3 +139,23 @@ def test_exported_vectors_answer_encoded_queries(folder, tmp_path, update):
     assert scores[6] == pytest.approx(1, abs=1e-2) and rows[6]["text"] == "a blue ball"
     with pytest.raises(UserError, match="not an earlier export"):
         crossreel.export(library.folder, out=photo)
+
+
+def test_an_index_of_ready_features_follows_every_stream(backbone, tmp_path, capsys):
+    rng, streams = np.random.default_rng(0), [tmp_path / "clip", tmp_path / "motion"]
+    for stream, width in zip(streams, (64, 5), strict=True):
+        stream.mkdir()
+        for number in range(4):
+            np.save(stream / f"{number}.npy", rng.normal(size=(20, width)))
+    (tmp_path / "train.txt").write_text("".join(f"{n} 2 8##a red ball\n" for n in range(3)))
+    (tmp_path / "val.txt").write_text("3 2 8##a blue ball\n")
+    splits = {split: tmp_path / f"{split}.txt" for split in ("train", "val")}
+    crossreel.prepare("moments", features=streams, fps=1, out=tmp_path / "data", **splits)
+    places = {"data": tmp_path / "data", "run": tmp_path / "run", "backbone": backbone}
+    crossreel.train("vmrnet", **TINY["vmrnet"] | places | {"epochs": 1})
+    crossreel.index(streams[0], out=(out := tmp_path / "index"), model=tmp_path / "run")
+    assert names(out) == {f"{number}.npy" for number in range(4)}
+    np.save(streams[1] / "0.npy", rng.normal(size=(20, 5)))
+    assert "0.npy" not in names(out)
+    crossreel.index(streams[0], out=out)
+    assert "1 encoded, 3 unchanged" in capsys.readouterr().err and "0.npy" in names(out)
