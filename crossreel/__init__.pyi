@@ -11,6 +11,7 @@ from .api.searching import export as export
 from .api.searching import index as index
 from .api.searching import search as search
 from .api.searching import serve as serve
+from .api.training import compare as compare
 from .api.training import run_trainer as run_trainer
 from .api.training import train as train
 from .core.inference.finder import Finder as Finder

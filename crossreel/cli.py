@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import io
 import json
-import re
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -42,6 +41,7 @@ def _print_checks(checks: Sequence[Any]) -> None:
 
 # Each command's function, and how to print its result for a person.
 _COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None] | None]] = {
+    "compare": (training.compare, print),
     "predict": (inference.predict, None),
     "evaluate": (inference.evaluate, _print_metrics),
     "find": (inference.find, _print_hits),
@@ -70,13 +70,6 @@ def _choose(prog: str, arguments: list[str], choices: Mapping[str, str]) -> str:
     raise UserError(f"{problem}After `{prog}`, give one of {', '.join(choices)}.")
 
 
-def _helps(function: Callable[..., Any]) -> dict[str, str]:
-    """What the docstring's Args section says of each parameter."""
-    section = (inspect.getdoc(function) or "").partition("Args:")[2].partition("\n\n")[0]
-    entries = re.findall(r"^ {4}\*?(\w+): (.*(?:\n {5,}.*)*)", section, re.MULTILINE)
-    return {name: " ".join(text.split()).replace("%", "%%") for name, text in entries}
-
-
 def _reading(hint: Any) -> dict[str, Any]:
     """How argparse should read a value. Anything but a number stays text, however much a query or
     a path looks like YAML."""
@@ -102,10 +95,10 @@ def _call(
     show: Callable[[Any], None] | None,
     arguments: list[str],
 ) -> None:
-    parser, helps = flags.Parser(prog, _summary(function)), _helps(function)
+    parser, helps = flags.Parser(prog, _summary(function)), flags.documented(function)
     several = None
     for name, parameter in inspect.signature(function).parameters.items():
-        options = {"help": helps[name], **_reading(parameter.annotation)}
+        options = {"help": helps[name].replace("%", "%%"), **_reading(parameter.annotation)}
         if parameter.annotation is bool:
             parser.add_argument(f"--{name}", action="store_true", **options)
         elif parameter.kind is parameter.VAR_POSITIONAL:

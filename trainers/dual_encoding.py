@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,11 +28,14 @@ from crossreel.core.models.packing import pack
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.parallel import batched
 from crossreel.core.runtime.progress import say
+from crossreel.core.runtime.storage import Location
 from crossreel.core.runtime.transfer import move
 from crossreel.core.types import Outcome, Query, Share
 from crossreel.trainers import generated_videos
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
 from crossreel.trainers.engine.task import Task
+from crossreel.trainers.reports.findings import Findings
+from crossreel.trainers.reports.mistakes.captions import ClipReview
 
 Score = Callable[[Encoded, Encoded], Tensor]
 _MOST_WORDS = 20_000
@@ -54,6 +58,12 @@ class CaptionTask(Task[DualEncodingConfig]):
     name, config_type, data_kind = "dual_encoding", DualEncodingConfig, "captions"
     couples_samples = True
     headline = ("t2v_R@1", "t2v_R@5", "t2v_R@10")
+    glossary: ClassVar[dict[str, str]] = {
+        "latent": "The triplet loss, on the hardest negatives, in the learned latent space.",
+        "concepts": "The same loss in the space of concepts, the captions' commonest words.",
+        "labels": "The cross-entropy of the predicted concepts.",
+        "mix": "Fits the weights of the similarities, on clips that the spaces never learn from.",
+    }
     demo_settings: ClassVar[dict[str, Any]] = {
         "epochs": 20,
         "batch_size": 64,
@@ -231,6 +241,15 @@ class CaptionTask(Task[DualEncodingConfig]):
     def describe(self) -> dict[str, Any]:
         return {"model": asdict(self.model_config), "lexicon": asdict(self.lexicon)}
 
+    def finish(self, model: DualEncoder, run: Location) -> Findings:
+        reviews = {}
+        for split, clips in self.splits.items():
+            if split != "train" and len(clips.pairs):
+                scores = partial(_scores, model.score, *self.encode(model, clips))
+                if self.world.is_leader:
+                    reviews[split] = ClipReview(self.data, clips, scores)
+        return self.report_mistakes(run, reviews)
+
 
 def _by_inner_product(texts: np.ndarray, videos: np.ndarray, clips: CaptionedClips) -> Outcome:
     def encoded(vectors: np.ndarray) -> Encoded:
@@ -258,12 +277,15 @@ def _recalls(score: Score, texts: Encoded, videos: Encoded, clips: CaptionedClip
     return Outcome(metrics, np.unique(names, return_inverse=True)[1], by_query)
 
 
+def _scores(score: Score, queries: Encoded, gallery: Encoded, rows: slice) -> np.ndarray:
+    return score(Encoded(*(part[rows] for part in queries)), gallery).cpu().numpy()
+
+
 def _ranks(score: Score, queries: Encoded, gallery: Encoded, pairs: np.ndarray) -> np.ndarray:
     """The score is symmetric but for its scaling by query, so it serves both directions."""
     ranks = []
     for start in range(0, len(queries.latent), _ROWS_PER_BATCH):
-        some = Encoded(*(part[start : start + _ROWS_PER_BATCH] for part in queries))
-        scores = score(some, gallery).cpu().numpy()
+        scores = _scores(score, queries, gallery, slice(start, start + _ROWS_PER_BATCH))
         own = pairs[(pairs[:, 0] >= start) & (pairs[:, 0] < start + len(scores))]
         relevant = np.zeros(scores.shape, bool)
         relevant[own[:, 0] - start, own[:, 1]] = True

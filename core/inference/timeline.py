@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from crossreel.core.backbones.encoder import Jpeg
 from crossreel.core.media import images
 from crossreel.core.types import Prediction
 
@@ -20,7 +19,7 @@ def clock(seconds: float) -> str:
 
 
 def draw_timeline(
-    jpegs: Sequence[Jpeg],
+    jpegs: Sequence[bytes | memoryview],
     duration: float,
     prediction: Prediction,
     truth: Sequence[Sequence[float]] = (),

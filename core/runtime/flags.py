@@ -1,6 +1,8 @@
 """Command lines: mistakes are `UserError`s, and no word is passed over."""
 
 import argparse
+import inspect
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -65,3 +67,10 @@ def take_plugins(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         else:
             others += [word, *words] if word == "--" else [word]
     return files, others
+
+
+def documented(owner: Any) -> dict[str, str]:
+    """What the Args section of a function's or a class's docstring says of each name."""
+    section = (inspect.getdoc(owner) or "").partition("Args:")[2].partition("\n\n")[0]
+    entries = re.findall(r"^ {4}\*?(\w+): (.*(?:\n {5,}.*)*)", section, re.MULTILINE)
+    return {name: " ".join(text.split()) for name, text in entries}

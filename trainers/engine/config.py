@@ -123,10 +123,17 @@ class RunConfig:
         batch_size: Samples a step, over all workers.
         seed: Decides the initial weights, the order of samples and dropout.
         fps: The rate, in frames a second, that the data must have. Default: any.
+        tracker: Send the log to Weights & Biases or MLflow too.
         keep_untrained: Validate before the first step, and keep that model if no epoch beats it.
     """
 
-    architecture: ClassVar[tuple[str, ...]] = ("model.", "backbone", "features.", "tune")
+    architecture: ClassVar[tuple[str, ...]] = (
+        "model.",
+        "backbone",
+        "sentence_encoder",
+        "features.",
+        "tune",
+    )
     """The settings that --init_from takes from its run."""
 
     data: str | None = None
@@ -144,6 +151,7 @@ class RunConfig:
     seed: int = 0
     fps: float | None = None
     keep_untrained: bool = added(True, before=False)
+    tracker: Literal["wandb", "mlflow"] | None = None
     features: FeatureConfig = field(default_factory=FeatureConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)

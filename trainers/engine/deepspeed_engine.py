@@ -96,6 +96,8 @@ class Engine:
             # DeepSpeed's own makes two launches a parameter, and waits for the device.
             self.adam.register_step_pre_hook(lambda *_: self._clip(config.optimizer.clip))
         self._deepspeed = _import_deepspeed(world.device)
+        # It keeps a copy of the process group, which may be that of an earlier run.
+        self._deepspeed.utils.groups._WORLD_GROUP = None
         with redirect_stdout(sys.stderr):
             self._engine, *_ = self._deepspeed.initialize(
                 model=Objective(model, losses, config, world),
@@ -170,8 +172,6 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
-        # It keeps a copy of the process group, which the next run in this process would trip on.
-        self._deepspeed.utils.groups._WORLD_GROUP = None
 
 
 def _parameter_groups(

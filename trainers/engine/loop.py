@@ -19,14 +19,14 @@ from crossreel.core.runtime.errors import Stopped, UserError, os_errors_explaine
 from crossreel.core.runtime.parallel import map_ahead
 from crossreel.core.runtime.progress import Progress, say
 from crossreel.core.runtime.transfer import in_background
-from crossreel.core.types import Share
+from crossreel.core.types import Outcome, Share
 from crossreel.trainers.engine.checkpoints import Checkpoint, Checkpoints
 from crossreel.trainers.engine.deepspeed_engine import Engine
 from crossreel.trainers.engine.meter import Meter
-from crossreel.trainers.engine.metrics_log import MetricsLog
 from crossreel.trainers.engine.run_folder import RunFolder
 from crossreel.trainers.engine.schedule import Rates, rates
 from crossreel.trainers.engine.task import Phase, Task
+from crossreel.trainers.reports.metrics_log import MetricsLog
 
 _STEPS_AHEAD, _STEPS_AHEAD_OF_A_STORE = 4, 16
 Weights = dict[str, Tensor]
@@ -49,6 +49,7 @@ class Loop:
         self.world.together(self._find_start)
         self.position, self._best_weights = self._start.position, self._start.best_weights
         self.meter = Meter(self.world, self.position, started)
+        self.best_outcome: Outcome | None = None
         self.watchers: list[Callable[[dict[str, Any]], object]] = []
         """Called on the first worker with each line of the log."""
 
@@ -251,10 +252,12 @@ class Loop:
                 watcher(row)
 
     def evaluate(self, split: str) -> dict[str, float]:
+        """The plain model's metrics. The first worker keeps their `outcome`."""
         if split not in self.task.data.splits:
             return {}
         with torch.no_grad():
-            return self.world.gather(self.task.evaluate(self.plain_model, split))[0]
+            self.outcome = self.task.outcome(self.plain_model, split)
+        return self.world.gather(self.outcome.metrics)[0]
 
     def _validate(self, weights: Weights, epoch: int) -> dict[str, float]:
         position = self.position
@@ -269,6 +272,7 @@ class Loop:
             self.world.on_leader(
                 lambda: self.folder.save_model(self.task.saved_config(), kept, facts)
             )
+            self.best_outcome = self.outcome if metrics else None
             position.best, self._best_weights = facts, kept
         self.meter.lap("validation")
         return metrics

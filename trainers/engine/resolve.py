@@ -16,7 +16,7 @@ from crossreel.core.runtime.storage import Location
 from crossreel.trainers.engine import run_folder
 from crossreel.trainers.engine.config import PLACEMENT, RunConfig
 from crossreel.trainers.engine.task import Task
-from crossreel.trainers.reports.stored import CONFIG
+from crossreel.trainers.reports.stored import CONFIG, GROUP, RECORD, SEEDS, seed_folder
 
 Layers = Sequence[tuple[object, Mapping[str, Any]]]
 
@@ -40,9 +40,10 @@ def _only(layers: Layers, *keys: str) -> Layers:
 
 
 def resolve(
-    task: type[Task], given: Layers, run: Location, resume: bool, demo: Location
+    task: type[Task], given: Layers, run: Location, resume: bool, home: Location
 ) -> RunConfig:
-    """`demo` is where the generated set goes, if there is no other data."""
+    """The settings for `run`, going on from what it holds. Generated data goes under `home`."""
+    demo = home / "demo"
     build = partial(settings.build, task.config_type, prog=f"crossreel train {task.name}")
     sources = build(_only(given, "data", "init_from"))
     names_backbone = any(own for _, own in _only(given, "backbone"))
@@ -79,6 +80,32 @@ def resolve(
         "change them. Add workers, or lower --batch_size.",
     )
     return _with_absolute_paths(config, run)
+
+
+def resolve_seeds(
+    task: type[Task], given: Layers, group: Location, resume: bool, seeds: Sequence[int] | None
+) -> dict[Location, RunConfig]:
+    """All seeds get the settings of the first that has started, and must agree with it."""
+    known = GROUP.read(group / SEEDS)["seeds"] if storage.exists(group / SEEDS) else []
+    seeds = known if seeds is None else list(seeds)
+    require(
+        seeds and len(set(seeds)) == len(seeds) and all(isinstance(seed, int) for seed in seeds),
+        "Give --seeds different whole numbers, such as 0 1 2.",
+    )
+    given = [(source, {k: v for k, v in own.items() if k != "seed"}) for source, own in given]
+    require(
+        not storage.exists(group / RECORD),
+        f"{group} holds a run of one seed. Choose another --run.",
+    )
+    runs = [seed_folder(group, seed) for seed in known]
+    begun = [run for run in runs if run_folder.saved_settings(run, task.name)]
+    shared = resolve(task, given, begun[0] if begun else group, resume, group)
+    if begun:
+        run_folder.check_continues(begun[0], task.name, shared, resume)
+    return {
+        (run := seed_folder(group, seed)): dataclasses.replace(shared, seed=seed, run=str(run))
+        for seed in seeds
+    }
 
 
 def _architecture(task: type[Task], model: SavedModel) -> dict[str, Any]:

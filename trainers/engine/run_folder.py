@@ -19,7 +19,16 @@ from crossreel.trainers.engine.config import PLACEMENT, RunConfig
 from crossreel.trainers.reports.stored import CONFIG, RECORD, RESULTS, RUN
 
 # The data and the backbone are compared by content, so they may move.
-_FREE = (*PLACEMENT, "run", "data", "backbone", "fps", "features.revision", "features.precision")
+_FREE = (
+    *PLACEMENT,
+    "run",
+    "data",
+    "backbone",
+    "sentence_encoder",
+    "fps",
+    "features.revision",
+    "features.precision",
+)
 _FREE_ON_REQUEST = ("optimizer.", "loss.")
 _DESCRIBE_THE_MODEL = (RESULTS, "predictions_", "precision_recall.json")
 
@@ -28,13 +37,13 @@ def locked(run: Location) -> AbstractContextManager[None]:
     return claimed(run, RECORD, "--run")
 
 
-def _plain(config: Any) -> dict[str, Any]:
+def plain_settings(config: Any) -> dict[str, Any]:
     return json.loads(json.dumps(settings.flatten(dataclasses.asdict(config))))
 
 
 def settings_before_additions(config_type: type[RunConfig]) -> dict[str, Any]:
     """What a stored run did, for each setting that it does not name."""
-    return _plain(settings.from_dict(config_type, {}))
+    return plain_settings(settings.from_dict(config_type, {}))
 
 
 def _started(run: Location, kind: str) -> dict[str, Any] | None:
@@ -58,9 +67,27 @@ def _changes(record: dict[str, Any], config: RunConfig) -> dict[str, str]:
     before = settings_before_additions(type(config)) | record["settings"]
     return {
         key: f"{key} was {before[key]} and is now {value}"
-        for key, value in _plain(config).items()
+        for key, value in plain_settings(config).items()
         if before[key] != value and not key.startswith(_FREE)
     }
+
+
+def check_continues(
+    run: Location, kind: str, config: RunConfig, resume: bool
+) -> dict[str, Any] | None:
+    """Returns the record of the run that has started there, if one has."""
+    record = _started(run, kind)
+    refused = [
+        change
+        for key, change in (_changes(record, config) if record else {}).items()
+        if not (resume and (key.startswith(_FREE_ON_REQUEST) or key.endswith("epochs")))
+    ]
+    require(
+        not refused,
+        f"{run} holds a run with other settings, and is never overwritten: {'; '.join(refused)}. "
+        "Choose another --run. With --resume, the epochs, optimizer and loss weights may change.",
+    )
+    return record
 
 
 def unshared(folder: Location, flag: str) -> str:
@@ -80,24 +107,13 @@ class RunFolder:
     @classmethod
     def take(cls, run: Location, kind: str, config: RunConfig, resume: bool) -> "RunFolder":
         """Record the run, or check that it continues the one there."""
-        if record := _started(run, kind):
-            refused = [
-                change
-                for key, change in _changes(record, config).items()
-                if not (resume and (key.startswith(_FREE_ON_REQUEST) or key.endswith("epochs")))
-            ]
-            require(
-                not refused,
-                f"{run} holds a run with other settings, and is never overwritten: "
-                f"{'; '.join(refused)}. Choose another --run. With --resume, the epochs, optimizer "
-                "and loss weights may change.",
-            )
-            require(
-                resume or not storage.exists(run / RESULTS),
-                f"{run} holds a finished run, and is never overwritten. Choose another --run, or "
-                "train it further with --resume and more --epochs.",
-            )
-        record = record or {"kind": kind, "inputs": None, "settings": _plain(config)}
+        record = check_continues(run, kind, config, resume)
+        require(
+            resume or not storage.exists(run / RESULTS),
+            f"{run} holds a finished run, and is never overwritten. Choose another --run, or "
+            "train it further with --resume and more --epochs.",
+        )
+        record = record or {"kind": kind, "inputs": None, "settings": plain_settings(config)}
         folder = cls(run, uuid.uuid4().hex)
         RUN.write(run / RECORD, {"id": folder.launch, **record, "launch": folder.launch})
         return folder
@@ -145,7 +161,7 @@ class RunFolder:
         date = time.strftime("%Y-%m-%d", time.gmtime())
         history = record.get("changes", []) + [f"{date}, step {step}: {c}" for c in changes]
         storage.write_bytes(self.path / CONFIG, settings.to_yaml(config).encode())
-        bound = {"inputs": inputs, "settings": _plain(config), "changes": history}
+        bound = {"inputs": inputs, "settings": plain_settings(config), "changes": history}
         RUN.write(self.path / RECORD, record | bound)
 
     def model(self) -> saved_model.SavedModel | None:

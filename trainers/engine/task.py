@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -30,7 +30,7 @@ from crossreel.core.shards.local_cache import LocalCache
 from crossreel.core.types import Outcome, Query, Share
 from crossreel.trainers import TASKS
 from crossreel.trainers.engine.config import RunConfig
-from crossreel.trainers.engine.report import Findings
+from crossreel.trainers.reports.findings import Findings, Review
 from crossreel.trainers.tuning import Tuning
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -69,6 +69,8 @@ class Task(ABC, Generic[Config]):
     """Defaults for the generated set, which is too small for the full-size model."""
     headline: ClassVar[tuple[str, ...]]
     """The metrics that progress lines and charts show."""
+    glossary: ClassVar[dict[str, str]] = {}
+    """For the report: its own metrics, and the loss terms that `config.loss` does not name."""
     couples_samples: ClassVar[bool] = False
     """Whether a sample's loss depends on the rest of its batch, which rules out accumulation."""
 
@@ -291,7 +293,16 @@ class Task(ABC, Generic[Config]):
 
     def finish(self, model: Any, run: Location) -> Findings:
         """On all workers: write the task's own outputs, and gather its part of the report."""
-        splits = [split for split in ("val", "test") if split in self.data.splits]
-        return Findings(
-            {f"{s}, {name}": own.metrics for s in splits for name, own in self.baselines(s).items()}
-        )
+        return Findings()
+
+    def report_mistakes(self, run: Location, reviews: Mapping[str, Review]) -> Findings:
+        """For `finish`. Only the first worker needs each split's review."""
+        findings = []
+
+        def write() -> None:
+            for split, review in reviews.items():
+                storage.write_bytes(run / f"predictions_{split}.jsonl", review.predictions())
+            findings.append(reviews["val"].findings() if "val" in reviews else Findings())
+
+        self.world.on_leader(write)
+        return findings[0] if findings else Findings()

@@ -8,7 +8,10 @@ from crossreel.core.runtime import storage
 from crossreel.core.runtime.storage import Location
 
 CONFIG, RECORD, RESULTS, LOG = "config.yaml", "run.json", "results.json", "metrics.jsonl"
+REPORT, SEEDS = "report.html", "seeds.json"
+RESULTS_VERSION = 2
 RUN = storage.Format("crossreel run", 2, "Choose another --run.")
+GROUP = storage.Format("crossreel seeds", 1, "Choose another --run.")
 
 
 def read_log(run: Location) -> list[dict[str, Any]]:
@@ -18,3 +21,7 @@ def read_log(run: Location) -> list[dict[str, Any]]:
             with suppress(ValueError):  # a kill can cut the last line
                 rows.append(json.loads(line))
     return rows
+
+
+def seed_folder(group: Location, seed: int) -> Location:
+    return group / f"seed-{seed}"
