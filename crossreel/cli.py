@@ -15,6 +15,7 @@ from typing import Any
 from crossreel.api import checking, inference, preparing, searching, training
 from crossreel.core.runtime import flags, process
 from crossreel.core.runtime.errors import UserError, exit_on_user_error, suggestion
+from crossreel.core.runtime.progress import say
 from crossreel.trainers import TASKS
 
 
@@ -26,12 +27,19 @@ def _print_metrics(metrics: Mapping[str, float]) -> None:
 def _print_hits(hits: Sequence[Any]) -> None:
     from crossreel.core.inference.timeline import clock
 
+    if not hits:
+        say("No probable match.")
     for rank, hit in enumerate(map(dataclasses.asdict, hits), 1):
-        when = f"  {clock(hit['start'])} to {clock(hit['end'])}" if "start" in hit else ""
-        what = hit.get("video") or hit.get("image") or hit["text"]
-        what = "".join(c if c.isprintable() else "?" for c in what)  # no terminal escapes
-        concepts = ", ".join(hit.get("concepts", []))
-        print(f"{rank:>2}. {what}{when}  score {hit['score']:.3f}  {concepts}".rstrip())
+        is_speech = hit.get("source") == "speech"
+        parts = (
+            hit.get("video") or hit.get("image") or hit["text"],
+            "start" in hit and f"{clock(hit['start'])} to {clock(hit['end'])}",
+            f"score {hit['score']:.3f}",
+            hit.get("match") is not None and f"match {hit['match']:.2f}",
+            f'said: "{hit["text"]}"' if is_speech else ", ".join(hit.get("concepts", [])),
+        )
+        line = f"{rank:>2}. {'  '.join(filter(None, parts))}"
+        print("".join(c if c.isprintable() else "?" for c in line))  # no terminal escapes
 
 
 def _print_checks(checks: Sequence[Any]) -> None:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crossreel.core.inference.saved_model import BACKBONE, learned_names
+from crossreel.core.models import casts
 from crossreel.core.runtime import hardware
 from crossreel.core.runtime.world import World
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
@@ -42,13 +43,19 @@ class Objective(nn.Module):
         self.model, self.device = model, world.device
         self.bf16 = hardware.uses_bf16(config.engine.precision, world.device)
         self.losses = losses
+        # ZeRO sends each gradient off as it appears, and a compiled step fuses its own casts.
+        together = self.bf16 and not (config.engine.zero or config.engine.compile)
+        self.linears = casts.linear_layers(model) if together and self.device.type == "cuda" else []
         if config.engine.compile:
             # A replayed graph overwrites its outputs, the gradients that accumulation adds to.
             replay = world.device.type == "cuda" and config.engine.accumulation == 1
             self.losses = torch.compile(losses, mode="reduce-overhead" if replay else None)
 
     def forward(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        with hardware.autocast(self.device, self.bf16):
+        with (
+            casts.cast_together(self.linears, torch.bfloat16),
+            hardware.autocast(self.device, self.bf16),
+        ):
             terms = self.losses(self.model, batch)
         total = torch.stack(list(terms.values())).sum()
         return total, {name: term.detach() for name, term in terms.items()}
@@ -92,6 +99,8 @@ class Engine:
             decoupled_weight_decay=config.optimizer.name == "adamw",
             fused=True,
         )
+        if self.zero == 0:  # DeepSpeed's own exchange makes a launch for each parameter
+            self.adam.register_step_pre_hook(lambda *_: world.sum_gradients(self.trained.values()))
         if self.zero == 0 and config.optimizer.clip:
             # DeepSpeed's own makes two launches a parameter, and waits for the device.
             self.adam.register_step_pre_hook(lambda *_: self._clip(config.optimizer.clip))
@@ -104,8 +113,7 @@ class Engine:
                 optimizer=self.adam,
                 config=_deepspeed_config(config),
             )
-        # A lone worker has nothing to exchange, yet every gradient would be copied twice for it.
-        self._engine.enable_backward_allreduce = world.size > 1 or self.zero > 0
+        self._engine.enable_backward_allreduce = self.zero > 0
 
     def _clip(self, largest_norm: float) -> None:
         nn.utils.clip_grad_norm_(self.trained.values(), largest_norm, foreach=True)
@@ -118,10 +126,11 @@ class Engine:
         totals: dict[str, Tensor] = {}
         for batch in batches:
             loss, terms = self._engine(batch)
-            # The parts are meant to be summed, and DeepSpeed averages over workers.
-            self._engine.backward(loss * self.world.size, scale_wrt_gas=False)
+            # The parts are meant to be summed, and ZeRO averages over workers.
+            loss = loss * self.world.size if self.zero else loss
+            self._engine.backward(loss, scale_wrt_gas=False)
             self._engine.step()
-            totals = {name: totals.get(name, 0) + term for name, term in terms.items()}
+            totals = {name: totals[name] + terms[name] for name in terms} if totals else terms
         if self.zero in (1, 2) and self._engine.global_steps == 1:
             # DeepSpeed links Adam's state to the parameters when only the first group has any.
             self._engine.optimizer._relink_hp_params_optimizer_state()
