@@ -127,10 +127,11 @@ class _Reporter:
         weights = getattr(task.config, "loss", None)
         terms = (flags.documented(type(weights)) if weights else {}) | task.glossary
         self._run = live.Snapshot(
-            _title(folder.path), task.name, task.headline, settings.to_yaml(task.config), terms
+            _title(folder.path), task.name, (), settings.to_yaml(task.config), terms
         )
 
     def follow(self, loop: Loop) -> None:
+        self._run.headline = self.task.headline  # which may depend on the data
         self._run.changes = self.folder.record()["changes"]
         self._run.steps_per_epoch, self._loop = loop.plan.steps_per_epoch, loop
         self.publish("running", "")

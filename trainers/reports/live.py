@@ -49,6 +49,8 @@ def _curves(run: Snapshot) -> list[Chart]:
     untrained = {f"val/{name}": value for name, value in run.untrained.get("val", {}).items()}
     validated = [{"epoch": 0, **untrained}, *run.rows]
     baselines = {n: own["val"] for n, own in run.results["baselines"].items() if "val" in own}
+    if "zero-shot" in baselines:  # chance lies so far below that it would flatten the curve
+        baselines.pop("chance", None)
     charts = [
         Chart(
             f"{results.short(metric)} on val",

@@ -103,34 +103,30 @@ class _Search:
             for item, is_right in zip(answer.found[:ROW], answer.are_right, strict=False)
         ]
         name = self._name(self.asked, answer.query)
-        title = self._text(self.asked, answer.query) if by_text else f"The image {name}"
+        title = self._text(self.asked, answer.query) if by_text else f"The image of {name}"
         rank = f"the first right one is at rank {answer.rank}" if answer.rank else "none is right"
         return Card(title, _labels(row), rank, rows)
 
     def _confusion(self, answer: Answer) -> str:
         asked, first = self.asked.rows[answer.query], self.held.rows[answer.found[0]]
-        return f"Asked for {_labels(asked) or 'no label'}; found {_labels(first) or 'no label'}"
+        return f"“{_labels(asked)}” found “{_labels(first)}”"
 
     def sections(self) -> list[Section]:
         confusions = Counter(self._confusion(a) for a in self.answers if a.rank != 1)
-        usual = {name for name, count in confusions.most_common(_CONFUSIONS_NAMED) if count > 1}
-
-        def kind(answer: Answer) -> str:
-            if self.by_label and answer.rank != 1 and self._confusion(answer) in usual:
-                return self._confusion(answer)
-            return answer.kind()
-
         rule = "shares a label with the query" if self.by_label else "is the query's own pair"
         explanation = f"A result is right if it {rule}. Shown are the mistakes where a wrong "
         explanation += "result led every right one by most."
         if any(len(row["captions"]) > 1 for row in (*self.asked.rows, *self.held.rows)):
             explanation += " Captions joined by / are ranked as one text, by their mean."
+        usual = [f"{name} ({n})" for name, n in confusions.most_common(_CONFUSIONS_NAMED) if n > 1]
+        if self.by_label and usual:
+            explanation += f" The commonest confusions: {'; '.join(usual)}."
         subject = "images found by text" if self.direction == "t2i" else "texts found by image"
         return ranking.sections(
             subject,
             explanation,
             self.answers,
-            kind,
+            Answer.kind,
             lambda answer: self.asked.rows[answer.query]["image"],
             self._card,
         )
