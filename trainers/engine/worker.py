@@ -67,9 +67,7 @@ class Job:
             loop = Loop(task, folder, stop, began)
             tracker = self._tracker(world, outputs)
             loop.open_outputs()
-            if (
-                start_up and loop.position.launch != folder.launch
-            ):  # not again for restarted workers
+            if start_up and loop.position.launch != folder.launch:  # restarted workers have none
                 loop.position.spend("start-up", start_up)
                 loop.position.launch = folder.launch
             loop.watchers += [tracker, *self.watchers]

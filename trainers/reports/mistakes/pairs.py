@@ -1,23 +1,21 @@
 """Where a model that finds images by text, and texts by image, goes wrong."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
-from crossreel.core.data.dataset import Dataset
-from crossreel.core.data.frame_shards import stored_jpegs
-from crossreel.core.data.pair_features import label_matrix
-from crossreel.core.media import images
 from crossreel.trainers.reports.findings import Card, Findings, Item, Section
 from crossreel.trainers.reports.mistakes import ROW, ranking
 from crossreel.trainers.reports.mistakes.ranking import Answer
 
 _CONFUSIONS_NAMED = 5
+Picture = Callable[[dict[str, Any]], Image.Image]
 
 
 @dataclass
@@ -37,11 +35,14 @@ def _labels(row: Mapping[str, Any]) -> str:
 class _Search:
     """An item is right if it shares a label with the query or, with no labels, is its own pair."""
 
-    def __init__(self, data: Dataset, direction: str, asked: Side, held: Side) -> None:
-        self.data, self.direction, self.asked, self.held = data, direction, asked, held
+    def __init__(self, picture: Picture | None, direction: str, asked: Side, held: Side) -> None:
+        self.picture, self.direction, self.asked, self.held = picture, direction, asked, held
         names = sorted({name for side in (asked, held) for r in side.rows for name in r["labels"]})
         self.by_label = bool(names)
-        wanted, had = (label_matrix(side.rows, names).astype("f") for side in (asked, held))
+        wanted, had = (
+            np.array([[name in row["labels"] for name in names] for row in side.rows], "f")
+            for side in (asked, held)
+        )
         ids = [row["image"] for side in (asked, held) for row in side.rows]
         own, of_item = np.split(np.unique(ids, return_inverse=True)[1], [len(asked.rows)])
         queries, gallery = (
@@ -56,8 +57,7 @@ class _Search:
 
     def _name(self, side: Side, number: int) -> str:
         """Ready features have no files, and are counted within their split."""
-        has_files = "frames" in self.data.parts
-        return side.rows[number]["image"] if has_files else f"{side.split} sample {number + 1}"
+        return side.rows[number]["image"] if self.picture else f"{side.split} sample {number + 1}"
 
     def lines(self) -> list[dict[str, Any]]:
         def named(side: Side, number: int, is_text: bool) -> dict[str, Any]:
@@ -86,16 +86,15 @@ class _Search:
 
     def _item(self, side: Side, number: int, is_image: bool, mark: Any = "") -> Item:
         row = side.rows[number]
-        if is_image and "frames" in self.data.parts:
-            picture = images.from_jpeg(stored_jpegs(self.data.shards, row["image"])[0])
-            return Item(_labels(row), picture, mark)
+        if is_image and self.picture:
+            return Item(_labels(row), self.picture(row), mark)
         text = f"The image of {self._name(side, number)}" if is_image else self._text(side, number)
         return Item(f"{text} ({_labels(row)})" if row["labels"] else text, None, mark)
 
     def _card(self, answer: Answer) -> Card:
         by_text, row = self.direction == "t2i", self.asked.rows[answer.query]
         rows = {}
-        if "frames" in self.data.parts:
+        if self.picture:
             label = "Its own image" if by_text else "The query"
             rows[label] = [self._item(self.asked, answer.query, is_image=True)]
         rows["Found, best first"] = [
@@ -133,9 +132,11 @@ class _Search:
 
 
 class PairReview:
-    def __init__(self, data: Dataset, t2i: tuple[Side, Side], i2t: tuple[Side, Side]) -> None:
-        """Each direction's queries, and what they search."""
-        self._searches = [_Search(data, "t2i", *t2i), _Search(data, "i2t", *i2t)]
+    def __init__(
+        self, picture: Picture | None, t2i: tuple[Side, Side], i2t: tuple[Side, Side]
+    ) -> None:
+        """Each direction's queries, and what they search. Ready features have no `picture`."""
+        self._searches = [_Search(picture, "t2i", *t2i), _Search(picture, "i2t", *i2t)]
 
     def predictions(self) -> bytes:
         return ranking.json_lines(line for search in self._searches for line in search.lines())
