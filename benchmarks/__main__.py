@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.measure import Bench, Disagreement, Row
 from crossreel.cluster import environment
-from crossreel.core.runtime import hardware
+from crossreel.core.runtime import hardware, process
 
 _GROUPS = {
     "kernel_rows": ["prompt_attention", "gcn", "jaccard", "gru"],
@@ -63,7 +63,7 @@ def main() -> int:
     if unknown := set(options.names) - set(_GROUP_OF):
         parser.error(f"no benchmark {unknown.pop()}")
     device, rows, failed = hardware.default_device(), [], False
-    hardware.keep_freed_memory()  # for the baselines too
+    process.tune_for_throughput()  # for the baselines too
     for name in options.names or (_GPU_DEFAULT if device.type == "cuda" else _GROUP_OF):
         with (
             tempfile.TemporaryDirectory() as scratch,

@@ -227,8 +227,8 @@ class EncodedVideo:
             files.append((*same, file)[0])
         return files
 
-    def draw(self, query: str, png: Path, top: int = 5) -> None:
-        """Write a picture of the best moments under thumbnails of the video."""
+    def draw(self, moments: Sequence[Moment], png: Path, query: str | None = None) -> None:
+        """Write a picture of the moments under thumbnails of the video, and a query's saliency."""
         self._require_pictures("--timeline")
         require(
             not png.exists() or b"\0".join(_MARK) in storage.read_range(png, 0, 256),
@@ -237,6 +237,8 @@ class EncodedVideo:
         duration, notes = self.features.duration, PngImagePlugin.PngInfo()
         notes.add_text(*_MARK)
         thumbnails = read_frames(Path(self.path), timeline.THUMBNAILS / duration, 128).jpegs
+        windows = [[moment.start, moment.end, moment.match or moment.score] for moment in moments]
+        found = Prediction(windows, self.predict(query).saliency if query else [])
         with storage.atomic_writer(png) as out:
-            drawn = timeline.draw_timeline(thumbnails, duration, self.predict(query, top))
+            drawn = timeline.draw_timeline(thumbnails, duration, found)
             drawn.save(out, "PNG", pnginfo=notes)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from crossreel.core.backbones.encoder import Encoder
-from crossreel.core.backbones.encoder import require_same_backbone as require_same_backbone
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.stream_features import Encoders
 from crossreel.core.data.streams import Stream, read_streams

@@ -25,7 +25,7 @@ from crossreel.core.media.video import clip_count
 from crossreel.core.runtime.errors import UserError
 from crossreel.core.types import Arrays
 
-_SUFFIXES = {"frames": VIDEO_SUFFIXES, "features": ARRAY_SUFFIXES, "transcript": SUBTITLE_SUFFIXES}
+SUFFIXES = {"frames": VIDEO_SUFFIXES, "features": ARRAY_SUFFIXES, "transcript": SUBTITLE_SUFFIXES}
 
 
 @dataclass
@@ -37,7 +37,7 @@ class StreamFiles:
     @property
     def suffixes(self) -> frozenset[str]:
         """Of the files that stand for videos."""
-        return _SUFFIXES[self.encoders.streams[0].source]
+        return SUFFIXES[self.encoders.streams[0].source]
 
     def encode(self, paths: Sequence[Path], keep: bool = True) -> Iterator[FileFeatures | str]:
         """For each path in order, its joined streams or the reason that it cannot be read."""
@@ -57,7 +57,7 @@ class StreamFiles:
         parts = [frames.arrays] if frames else []
         duration = frames.duration if frames else 0.0
         for stream in self.encoders.streams[len(parts) :]:
-            files = self._files(path, stream)
+            files = self.files_of(path, stream)
             if stream.source == "features":
                 parts.append(self._features(files, stream, parts))
                 duration = duration or len(parts[0]["embedding"]) / fps
@@ -85,8 +85,8 @@ class StreamFiles:
             )
         return {"embedding": streams.line_up(rows, count)}
 
-    def _files(self, path: Path, stream: Stream) -> list[Path]:
-        suffixes = _SUFFIXES[stream.source]
+    def files_of(self, path: Path, stream: Stream) -> list[Path]:
+        suffixes = SUFFIXES[stream.source]
         if stream is self.encoders.streams[0] and path.suffix.lower() in suffixes:
             return [path]
         stem_of = video_of if stream.source == "transcript" else lambda name: Path(name).stem

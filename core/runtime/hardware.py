@@ -36,7 +36,3 @@ def has_onednn_matmul(dtype: torch.dtype) -> bool:
 
 def autocast(device: torch.device, bf16: bool) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
-
-
-def keep_freed_memory() -> None:
-    """Superseded by `process.tune_for_throughput`."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from crossreel.core.formats.subtitles import SUBTITLE_SUFFIXES
 from crossreel.core.inference.saved_model import SavedModel
-from crossreel.core.inference.stream_files import _SUFFIXES
+from crossreel.core.inference.stream_files import SUFFIXES
 from crossreel.core.media.listing import IMAGE_SUFFIXES, list_files
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.claim import claimed
@@ -73,7 +73,7 @@ def _suffixes(sources: Sequence[str]) -> dict[str, frozenset[str]]:
     if sources[0] == "pairs":
         return {"image": IMAGE_SUFFIXES, "text": frozenset([".txt"])}
     photos = {"image": IMAGE_SUFFIXES} if list(sources) == ["frames"] else {}
-    return {"video": _SUFFIXES[sources[0]]} | photos
+    return {"video": SUFFIXES[sources[0]]} | photos
 
 
 def _list(
@@ -150,7 +150,7 @@ def _update_catalog(
         streams = library.searcher.finder.streams
         for path, own in found.items():
             others = (
-                f for s in streams.encoders.streams[1:] for f in streams._files(Path(path), s)
+                f for s in streams.encoders.streams[1:] for f in streams.files_of(Path(path), s)
             )
             own.streams = catalog.digests_beside(
                 path, (os.path.relpath(f, Path(path).parent) for f in others)

@@ -88,32 +88,45 @@ def find(
     model: Name | None = None,
     backbone: Name | None = None,
     top: int = 5,
+    all: bool = False,
+    transcribe: bool = False,
+    whisper: Name | None = None,
+    sentence_encoder: Name | None = None,
     fps: float | None = None,
     clips: Name | None = None,
     timeline: Name | None = None,
 ) -> "list[Moment]":
-    """Find the moments of one video that a sentence describes.
+    """Find the moments of one video that show or say what is asked.
 
     Args:
         video: A video of any length, or its file of the model's first stream.
-        query: The sentence.
+        query: A sentence, or the path of a picture.
         model: A VMRNet run. Without one, the backbone answers zero-shot.
         backbone: Hugging Face id or folder. With a model, where its backbone now is.
         top: How many moments.
+        all: Every moment that probably matches, which may be none, in place of the top ones.
+        transcribe: Make subtitles if the video has none. They are kept for later calls.
+        whisper: The model that transcribes: a Hugging Face id or folder.
+        sentence_encoder: The model that embeds subtitles: a Hugging Face id or folder.
         fps: Frames a second, for zero-shot (default 0.5).
         clips: Cut the moments into this folder, as MP4 files.
         timeline: Draw the moments under thumbnails of the video, into this PNG file.
     """
     from crossreel.core.inference.finder import Finder
+    from crossreel.core.search.one_video import find_in
+    from crossreel.core.search.query import Query
+    from crossreel.core.search.speech.searcher import SpeechSearcher, chosen_models
 
     require(Path(video).is_file(), f"{video} is not a file. Give the path of a video.")
     require(not timeline or str(timeline).lower().endswith(".png"), "--timeline must end in .png.")
+    asked = Query.typed(query, top, all)  # a mistyped picture fails before any model loads
     encoded = Finder(model, backbone, fps).encode(video)
-    moments = encoded.find(query, top)
+    speech = SpeechSearcher(**chosen_models(transcribe, whisper, sentence_encoder))
+    moments = find_in(encoded, asked, speech)
     if clips:
         encoded.cut(moments, local(clips))
     if timeline:
-        encoded.draw(query, local(timeline), top)
+        encoded.draw(moments, local(timeline), None if asked.picture else asked.text)
     return moments
 
 

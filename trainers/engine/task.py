@@ -100,7 +100,7 @@ class Task(ABC, Generic[Config]):
             f"{self.data.fps}.",
         )
         require(
-            not self.config.tune or list(self.data.parts) == ["frames"],
+            not self.config.tune or list(self.data.parts) in (["frames"], ["tars"]),
             f"--tune needs data of frames or images alone, and {self.data.folder} has "
             f"{' and '.join(self.data.parts)}. Drop --tune.",
         )
