@@ -1,6 +1,7 @@
 """`find`: what is seen and said in one video, with no index."""
 
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from crossreel.core.inference.file_features import CACHE
 from crossreel.core.inference.finder import EncodedVideo, Moment
 from crossreel.core.media.images import Unreadable
 from crossreel.core.runtime.errors import UserError
+from crossreel.core.runtime.progress import say
 from crossreel.core.search import by_picture
 from crossreel.core.search.hits import merged, ranking
 from crossreel.core.search.query import Query
@@ -20,11 +22,15 @@ from crossreel.core.search.video_searcher import matches_of, moments_wanted, sou
 
 
 def find_in(video: EncodedVideo, query: Query, speech: SpeechSearcher) -> list[Moment]:
+    if query.picture and video.finder.encoders.ready_queries:  # the path is of a query's features
+        query = replace(query, text=str(query.picture), picture=None)
     found = (
         [_like(video, query, query.picture)]
         if query.picture
         else [_seen(video, query), _said(video, query, speech)]
     )
+    for note in query.notes:
+        say(note)
     return merged(query, [ranking(query, hits, list, len(hits)) for hits in found])
 
 

@@ -1,6 +1,7 @@
 """How likely a line is to say what was asked: by its meaning, and by its very words."""
 
 import math
+import re
 from functools import cached_property
 
 import numpy as np
@@ -26,12 +27,13 @@ def _weight(word: str) -> float:
     return max(len(word) - 2, 0.5)
 
 
-def _names(words: list[str]) -> set[str]:
-    """Numbers, and capitalised words that do not start the text."""
-    has_case = any(word.islower() for word in words)
+def _names(text: str) -> set[str]:
+    """Numbers, and capitalised words that do not start a sentence."""
+    has_case = any(word.islower() for word in text.split())
     return {
         word.casefold()
-        for position, word in enumerate(words)
+        for sentence in re.split(r"[.!?:]\s|[\"“]", text)
+        for position, word in enumerate(words_of(sentence))
         if (len(word) > 1 and any(map(str.isdigit, word)))
         or (has_case and position and len(word) > 2 and word[0].isupper())
     }
@@ -41,7 +43,7 @@ class Wording:
     """A query's words."""
 
     def __init__(self, query: str) -> None:
-        self.phrase, self._names = spelled(query), _names(words_of(query))
+        self.phrase, self._names = spelled(query), _names(query)
         self.weights = {word: _weight(word) for word in self.phrase.split()}
 
     @cached_property
@@ -52,15 +54,14 @@ class Wording:
     def features(self, line: str, cosine: float) -> list[float]:
         """The cosine, the share of the query's words that are said, and whether a name or a
         number is among those."""
-        words = words_of(line)
-        shared = self.weights.keys() & {word.casefold() for word in words}
+        shared = self.weights.keys() & spelled(line).split()
         said = sum(self.weights[word] for word in shared) / (sum(self.weights.values()) or 1)
-        return [cosine, said, float(bool(shared & (self._names | _names(words))))]
+        return [cosine, said, float(bool(shared & (self._names | _names(line))))]
 
     def logit(self, line: str, cosine: float) -> float:
         logit = float(WEIGHTS @ self.features(line, cosine)) + BIAS
         if self.weights and self.phrase in spelled(line):
-            is_name = self.phrase.strip() in _names(words_of(line))
+            is_name = self.phrase.strip() in _names(line)
             if self._is_quotable or is_name:
                 return max(logit, _QUOTE_LOGIT) + cosine
         return logit
