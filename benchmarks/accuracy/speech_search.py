@@ -51,7 +51,7 @@ def read_talks(split: str) -> list[Talk]:
 
 
 def synthesise(talk: Talk, voice_name: str, out: Path) -> list[float]:
-    """A title slide and a voice, with one long silence. Gives the time at which each line starts."""
+    """A title slide and a voice, with one long silence. Gives when each line starts."""
     from piper import PiperVoice
 
     hf_hub_download("rhasspy/piper-voices", f"{voice_name}.onnx.json")
@@ -80,7 +80,7 @@ def measure(reels: Path, work: Path, split: str, **models: Any) -> dict[str, Any
     for name in {f"{query.video}.mp4" for query in visual}:
         if not (folder / name).exists():
             (folder / name).symlink_to((reels / "videos" / name).resolve())
-    for number, talk in enumerate(talks):
+    for number, talk in enumerate(read_talks("dev") + read_talks("test")):
         if not (times := folder / f".{talk.name}.json").exists():
             voice = _VOICES[number % len(_VOICES)]
             times.write_text(json.dumps(synthesise(talk, voice, folder / f"{talk.name}.mp4")))
@@ -113,7 +113,7 @@ def fit(reels: Path) -> dict[str, Any]:
         SpeechSearcher().encoder,
     )
     queries = [(text, row) for row, line in enumerate(lines) for text in line[1:]]
-    queries += [(query.text, -1) for query in read_queries(reels / "train.jsonl")[: len(queries)]]
+    queries += [(query.text, -1) for query in read_queries(reels / "train.jsonl")]
 
     def embed(texts: Sequence[str], documents: bool) -> np.ndarray:
         return np.float32([own["embedding"] for own, _ in encoder.encode_texts(texts, documents)])
@@ -128,6 +128,7 @@ def fit(reels: Path) -> dict[str, Any]:
 
     table = torch.tensor(np.float64(list(pairs())))
     weights = torch.zeros(table.shape[1] - 1, dtype=table.dtype, requires_grad=True)
+    ridge = torch.tensor([0.01, 0.2, 0.2, 0], dtype=table.dtype)  # few queries have a name
     solver = torch.optim.LBFGS([weights], max_iter=500, line_search_fn="strong_wolfe")
 
     def loss() -> torch.Tensor:
@@ -135,7 +136,7 @@ def fit(reels: Path) -> dict[str, Any]:
         nll = F.binary_cross_entropy_with_logits(
             table[:, :-1] @ weights, table[:, -1], reduction="sum"
         )
-        (total := nll + 0.01 * weights[:-1].square().sum()).backward()
+        (total := nll + ridge @ weights.square()).backward()
         return total
 
     solver.step(loss)

@@ -60,12 +60,12 @@ def write_clip(video: Path, start: float, end: float, out: IO[bytes]) -> None:
         _mux(clip, pictures, _encode(frames, pictures, sound, end + _INTERLEAVING_SECONDS))
 
 
-def write_playable(video: Path, out: Path) -> None:
+def write_playable(video: Path, out: Path, may_copy: bool = True) -> None:
     """The whole video, on the player's clock. What browsers play already is copied."""
     options = {"movflags": "faststart"}
     with open_video(video) as player, av.open(str(out), "w", "mp4", options=options) as mp4:
         heard = [player.audio] if player.audio else []
-        if _can_copy(video):
+        if may_copy and _can_copy(video):
             _copy(player, mp4)
             return
         if player.stores_display_times:

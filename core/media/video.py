@@ -1,7 +1,7 @@
 """The frames that a player shows at regular times, decoding as little else as it can."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -47,37 +47,11 @@ def read_frames(
     path: Path, fps: float, short_side: int, threads: int = 1, skip_unneeded: bool = True
 ) -> Frames:
     """A frame for the middle of each clip of 1/fps seconds."""
-
-    def centres(duration: float) -> np.ndarray:
-        count = clip_count(duration, fps)
-        if count > MAX_SAMPLED_FRAMES:
-            raise Unreadable(f"it would give {count:,} frames; the limit is {MAX_SAMPLED_FRAMES:,}")
-        return (np.arange(count) + 0.5) / fps
-
-    return read_frames_at(path, centres, short_side, threads, skip_unneeded)
-
-
-def read_frame(path: Path, seconds: float, short_side: int) -> bytes:
-    """The JPEG of the frame on screen at one time. It seeks, so the file's length costs nothing."""
-    with play_from(path, seconds, sound=False) as (player, frames):
-        _, on_screen = next(frames)
-        for time, frame in frames:
-            if time > seconds + EPSILON:
-                break
-            on_screen = frame
-        return to_jpeg(Display(player.video, short_side)(on_screen))
-
-
-def read_frames_at(
-    path: Path,
-    times_for: Callable[[float], Sequence[float] | np.ndarray],
-    short_side: int,
-    threads: int = 1,
-    skip_unneeded: bool = True,
-) -> Frames:
-    """JPEGs at the rising times that `times_for` gives for the duration."""
     timeline = _scan(path)
-    times = times_for(timeline.duration)
+    count = clip_count(timeline.duration, fps)
+    if count > MAX_SAMPLED_FRAMES:
+        raise Unreadable(f"it would give {count:,} frames; the limit is {MAX_SAMPLED_FRAMES:,}")
+    times = (np.arange(count) + 0.5) / fps
     if skip_unneeded and timeline.stamps_are_reliable:
         positions = timeline.showing_at(times)
         wanted = sorted(set(positions))
@@ -89,6 +63,17 @@ def read_frames_at(
         if len(jpegs) == len(wanted):  # not so after keyframes that are only recovery points
             return Frames([jpegs[position] for position in positions], timeline.duration)
     return Frames(_decode_all(path, timeline, times, short_side), timeline.duration)
+
+
+def read_frame(path: Path, seconds: float, short_side: int) -> bytes:
+    """The JPEG of the frame on screen at one time. It seeks, so the file's length costs nothing."""
+    with play_from(path, seconds, sound=False) as (player, frames):
+        _, on_screen = next(frames)
+        for time, frame in frames:
+            if time > seconds + EPSILON:
+                break
+            on_screen = frame
+        return to_jpeg(Display(player.video, short_side)(on_screen))
 
 
 def _scan(path: Path) -> _Timeline:

@@ -9,7 +9,7 @@ import numpy as np
 from crossreel.core.search.speech.lines import words_of
 
 # A logistic regression on `Wording.features`: see benchmarks/accuracy/speech_search.py.
-WEIGHTS, BIAS = np.array([14.0, 3.0, 3.0]), -8.0
+WEIGHTS, BIAS = np.array([24.8, 0.6, 3.0]), -10.6
 _QUOTE_LOGIT = 4.0
 _SHORTEST_QUOTE = 4
 """Letters. Every talk says "the"."""
@@ -63,7 +63,7 @@ class Wording:
         if self.weights and self.phrase in spelled(line):
             is_name = self.phrase.strip() in _names(line)
             if self._is_quotable or is_name:
-                return max(logit, _QUOTE_LOGIT) + cosine
+                return max(logit, 0) + _QUOTE_LOGIT + cosine
         return logit
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from crossreel.core.backbones.backbone import quiet_transformers
 from crossreel.core.backbones.files import BackboneFiles, find_backbone
 from crossreel.core.formats.subtitles import Cue
 from crossreel.core.media.tracks import SPEECH_RATE, read_sound
@@ -93,7 +94,8 @@ class Whisper:
         return [Cue(*cue) for cue in json.loads(_TRANSCRIPTS.get_or_make(key, listen))]
 
     @torch.no_grad()
-    def recognise(self, sound: np.ndarray) -> Iterator[tuple[float, float, str]]:
+    @quiet_transformers()
+    def recognise(self, sound: np.ndarray) -> list[tuple[float, float, str]]:
         """Up to 30 s of sound, in any language."""
         model, processor = self._loaded
         heard = processor(
@@ -113,8 +115,14 @@ class Whisper:
             logprob_threshold=-1.0,
             temperature=0.0,
         )["segments"][0]
-        for segment in segments:
-            text = processor.decode(segment["tokens"], skip_special_tokens=True).strip()
-            start, end = float(segment["start"]), min(float(segment["end"]), seconds)
-            if text and start < end:
-                yield start, end, text
+        said = [
+            (
+                float(own["start"]),
+                min(float(own["end"]), seconds),
+                processor.decode(own["tokens"], skip_special_tokens=True),
+            )
+            for own in segments
+        ]
+        return [
+            (start, end, text.strip()) for start, end, text in said if text.strip() and start < end
+        ]

@@ -88,6 +88,10 @@ def _send(path: Path, media_type: str, name: str, attachment: bool = False) -> f
     return flask.send_file(path, media_type, attachment, name, etag=tag)
 
 
+def _conversion(file: File, way: str) -> str:
+    return f"{file.key}-{way}-{DECODER_VERSION}"
+
+
 class _Converter:
     """Makes whole videos playable, in the background, two at a time."""
 
@@ -95,24 +99,28 @@ class _Converter:
         self._running: dict[str, Future[Path]] = {}
         self._lock, self._slots = threading.Lock(), threading.Semaphore(2)
 
-    def is_ready(self, key: str, path: Path) -> bool:
+    def is_ready(self, key: str, path: Path, may_copy: bool) -> bool:
         with self._lock:
             if key not in self._running:
                 if _CONVERSIONS.find(key):
                     return True
                 self._running[key] = Future()
-                threading.Thread(target=self._convert, args=(key, path), daemon=True).start()
+                threading.Thread(
+                    target=self._convert, args=(key, path, may_copy), daemon=True
+                ).start()
             future = self._running[key]
         if not wait([future], _PATIENCE_SECONDS).done:
             return False
         self._running.pop(key, None)
         return bool(future.result())
 
-    def _convert(self, key: str, path: Path) -> None:
+    def _convert(self, key: str, path: Path, may_copy: bool) -> None:
         future = self._running[key]
         try:
             with self._slots, os_errors_explained():
-                future.set_result(_CONVERSIONS.add(key, lambda out: cut.write_playable(path, out)))
+                future.set_result(
+                    _CONVERSIONS.add(key, lambda out: cut.write_playable(path, out, may_copy))
+                )
         except Exception as error:  # for the request that asks next
             future.set_exception(error)
 
@@ -143,8 +151,9 @@ def routes(library: Library) -> flask.Blueprint:
         media_type, offset = cut.playback(path)
         if media_type and abs(offset) <= _SAME_CLOCK_SECONDS and "convert" not in request.args:
             return about | {"source": f"file/{id_}"}
-        is_ready = converter.is_ready(f"{file.key}-{DECODER_VERSION}", path)
-        return about | {"source": f"converted/{id_}" if is_ready else None}
+        way = "encoded" if request.args.get("convert") == "encoded" else "copied"
+        is_ready = converter.is_ready(_conversion(file, way), path, may_copy=way == "copied")
+        return about | {"source": f"converted/{way}/{id_}" if is_ready else None}
 
     @media.get("/file/<id_>")
     def original(id_: str) -> flask.Response:
@@ -152,10 +161,10 @@ def routes(library: Library) -> flask.Blueprint:
         media_type = cut.playback(path).media_type if file.kind == "video" else None
         return _send(path, media_type or "application/octet-stream", path.name)
 
-    @media.get("/converted/<id_>")
-    def converted(id_: str) -> flask.Response:
+    @media.get("/converted/<any(copied, encoded):way>/<id_>")
+    def converted(way: str, id_: str) -> flask.Response:
         path, file = _locate(library, id_)
-        found = _CONVERSIONS.find(f"{file.key}-{DECODER_VERSION}") or flask.abort(404)
+        found = _CONVERSIONS.find(_conversion(file, way)) or flask.abort(404)
         return _send(found, "video/mp4", f"{path.stem}.mp4")
 
     @media.get("/clip/<id_>")

@@ -27,7 +27,7 @@ def write_frames(path, frames):
 def subtitles(path, *lines):
     """Each line is (start, end, text), in whole seconds of the first minute."""
     cues = (f"00:00:{start:02},000 --> 00:00:{end:02},000\n{text}\n" for start, end, text in lines)
-    path.write_text("\n".join(cues), "utf-8")
+    path.write_text("\n".join(f"{n}\n{cue}" for n, cue in enumerate(cues, 1)), "utf-8")
     return path
 
 

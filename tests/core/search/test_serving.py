@@ -41,8 +41,8 @@ def serving(index, port=0):
 def awkward(backbone, tmp_path_factory):
     """An index of files that browsers, or pages, get wrong."""
     folder, out = tmp_path_factory.mktemp("awkward"), tmp_path_factory.mktemp("index")
-    record(folder / "ac3.mp4", "h264", "ac3")
-    record(folder / "late.mkv", "h264", "aac", clock=10)
+    record(folder / "ac3.mp4", "h264", "ac3")  # with open groups, which Chromium cannot seek in
+    record(folder / "late.mkv", "libx264", "aac", clock=10)
     record(folder / "old.avi", "mpeg4", "mp2", range(500))
     write(folder / "portrait.mp4", size=(96, 160), milliseconds=[0, 1000])
     for seed, name in enumerate(["2023/a.mp4", "2024/a.mp4", "caf\udce9.mp4"]):
@@ -145,7 +145,7 @@ def test_a_click_plays_names_and_marks_the_moment_and_its_link_opens_it(page, ur
     assert player(page, "video.played.start(0)") == pytest.approx(2, abs=0.3)
     assert page.inner_text("#playing") == page.inner_text("[aria-current] .name") == "2024/a.mp4"
     assert "This is 2024a <img src=x>" in page.inner_text("#words")
-    assert "said" in page.inner_text("#strong .why") and page.locator("#weak .hit").count()
+    assert "said" in page.inner_text("#strong .why")
     page.locator("#filmstrip button").last.click()
     assert player(page, "video.currentTime") > 20
     with page.expect_download() as download:
@@ -195,7 +195,7 @@ def test_thumbnails_are_kept(page, url, monkeypatch):
     assert page.request.get(address).body() == first
 
 
-def test_odd_names_shapes_and_formats_are_shown(page, url):
+def test_odd_names_shapes_and_formats_are_shown(page, url, monkeypatch):
     page.goto(url)
     search(page, "this is")
     names = page.locator(".hit .name").all_inner_texts()
@@ -207,6 +207,7 @@ def test_odd_names_shapes_and_formats_are_shown(page, url):
     page.get_by_text("caf�.mp4").first.click()
     page.wait_for_function("() => document.querySelector('video').played.length")
 
+    monkeypatch.setattr("crossreel.core.search.web.server.PROBABLE", 0.99)
     Image.new("RGB", (30, 20), "red").save(png := io.BytesIO(), "PNG")
     page.set_input_files(
         "#upload", {"name": "a.png", "mimeType": "image/png", "buffer": png.getvalue()}
@@ -214,6 +215,7 @@ def test_odd_names_shapes_and_formats_are_shown(page, url):
     page.wait_for_function("() => document.querySelector('.hit .name')?.innerText == 'scan.tiff'")
     page.locator(".hit").first.click()
     page.wait_for_function("() => document.querySelector('#photo').naturalWidth")
+    assert page.locator("#strong .hit").count() and page.locator("#weak .hit").count()
     with page.expect_response("**/page/search*") as similar:
         page.click("#similar")
     assert similar.value.json()["hits"][0]["name"] == "scan.tiff"

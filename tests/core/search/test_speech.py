@@ -15,6 +15,7 @@ from crossreel.core.search.query import Query
 from crossreel.core.search.speech.lines import lines_of, subtitles_beside
 from crossreel.core.search.speech.searcher import SpeechSearcher
 from crossreel.core.search.speech.whisper import Whisper, sounding_windows
+from tests.core.media.numbered_videos import write
 from tests.core.media.test_clock import record
 from tests.core.search.libraries import subtitles, video
 
@@ -57,7 +58,10 @@ def test_changed_subtitles_give_no_old_words_and_cost_no_frames(folder, update, 
 
 
 def test_subtitles_inside_a_video(folder, tmp_path, update):
-    parts = video(tmp_path / "a.mp4", 0, 15), subtitles(tmp_path / "a.srt", *LINES[:2])
+    parts = (
+        write(tmp_path / "a.mp4", milliseconds=range(0, 15_000, 200)),
+        subtitles(tmp_path / "a.srt", *LINES[:2]),
+    )
     with av.open(parts[0]) as a, av.open(parts[1]) as b, av.open(folder / "a.mkv", "w") as out:
         copies = [out.add_stream_from_template(source.streams[0]) for source in (a, b)]
         for source, copy in zip((a, b), copies, strict=True):

@@ -105,11 +105,13 @@ function drawSurroundings({ id, start, end, duration }) {
   }
 }
 
-// Browsers differ in what they play, so a file that fails is converted after all.
+// Browsers differ in what they play. A file that fails is copied into an MP4, and if that fails too,
+// as open groups of pictures do in Chromium after a seek, it is encoded anew.
 function convertInstead() {
-  if (!open || !video.getAttribute("src")) return;
-  if (open.convert) return fail("This browser cannot play the video.");
-  open.convert = 1;
+  const source = video.getAttribute("src");
+  if (!open || !source) return;
+  if (!/^(file|converted\/copied)\//.test(source)) return fail("This browser cannot play the video.");
+  open.convert = source.startsWith("file") ? "copied" : "encoded";
   load(open, video.currentTime ? position() : open.start);
 }
 
