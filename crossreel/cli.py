@@ -56,6 +56,7 @@ _COMMANDS: dict[str, tuple[Callable[..., Any], Callable[[Any], None] | None]] = 
     "export_backbone": (inference.export_backbone, None),
     "index": (searching.index, None),
     "search": (searching.search, _print_hits),
+    "export": (searching.export, None),
     "serve": (searching.serve, None),
     "doctor": (checking.doctor, _print_checks),
 }
