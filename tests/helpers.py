@@ -125,3 +125,27 @@ def has_checkpoint(run, after=0):
 
 def one_thread():
     return {**os.environ, "OMP_NUM_THREADS": "1"}
+
+
+def check_report(page, file, status):
+    """Open a report in a narrow, dark window."""
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.emulate_media(color_scheme="dark")
+    page.goto(file.as_uri())
+    assert page.inner_text(".status") == status
+    assert page.inner_text("time").endswith("UTC") and "model" in page.inner_text("#val")
+    legend = page.locator(".legend").first.inner_text()
+    assert "chosen: epoch" in legend and "zero-shot" in legend
+    width, smallest, brightness, pictures_load = page.evaluate(
+        """() => {
+        document.querySelectorAll('details').forEach(part => part.open = true);
+        const texts = [...document.querySelectorAll('svg text, small, .ends span, bdi')];
+        const heights = texts.filter(t => t.textContent).map(t => t.getBoundingClientRect().height);
+        return [
+            document.documentElement.scrollWidth,
+            Math.min(...heights),
+            Math.max(...getComputedStyle(document.body).backgroundColor.match(/\\d+/g)),
+            [...document.images].every(i => i.src.startsWith('data:') && i.naturalWidth),
+        ]}"""
+    )
+    assert width <= 390 and smallest >= 11 and brightness < 64 and pictures_load

@@ -16,7 +16,7 @@ from crossreel.core.runtime.storage import Location
 from crossreel.trainers.engine import run_folder
 from crossreel.trainers.engine.config import PLACEMENT, RunConfig
 from crossreel.trainers.engine.task import Task
-from crossreel.trainers.reports.stored import CONFIG, GROUP, RECORD, SEEDS, seed_folder
+from crossreel.trainers.reports.stored import CONFIG, RECORD, seed_folder, seeds_in
 
 Layers = Sequence[tuple[object, Mapping[str, Any]]]
 
@@ -86,7 +86,7 @@ def resolve_seeds(
     task: type[Task], given: Layers, group: Location, resume: bool, seeds: Sequence[int] | None
 ) -> dict[Location, RunConfig]:
     """All seeds get the settings of the first that has started, and must agree with it."""
-    known = GROUP.read(group / SEEDS)["seeds"] if storage.exists(group / SEEDS) else []
+    known = seeds_in(group)
     seeds = known if seeds is None else list(seeds)
     require(
         seeds and len(set(seeds)) == len(seeds) and all(isinstance(seed, int) for seed in seeds),

@@ -28,7 +28,7 @@ from crossreel.trainers.engine.task import Task, task_type
 from crossreel.trainers.engine.worker import Job
 from crossreel.trainers.reports import trackers
 from crossreel.trainers.reports.compare import compare
-from crossreel.trainers.reports.stored import GROUP, REPORT, RESULTS, SEEDS
+from crossreel.trainers.reports.stored import GROUP, REPORT, RESULTS, SEEDS, seeds_in
 from crossreel.trainers.reports.trackers import Watcher
 
 _LAUNCH_FLAGS: dict[str, dict[str, Any]] = {
@@ -115,12 +115,11 @@ def _train_seeds(
     first = next(iter(configs.values()))
     _check(task, first, group)
     with claimed(group, SEEDS, "--run"), ExitStack() as held:
-        known = GROUP.read(group / SEEDS)["seeds"] if storage.exists(group / SEEDS) else []
-        jobs = []
         for run, config in configs.items():
             run_folder.check_continues(run, task.name, config, resume)
-        known = sorted({*known, *(config.seed for config in configs.values())})
-        GROUP.write(group / SEEDS, {"seeds": known})
+        every_seed = {*seeds_in(group), *(config.seed for config in configs.values())}
+        GROUP.write(group / SEEDS, {"seeds": sorted(every_seed)})
+        jobs = []
         for run, config in configs.items():
             if resume or not storage.exists(run / RESULTS):
                 held.enter_context(run_folder.locked(run))

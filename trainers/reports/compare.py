@@ -19,7 +19,8 @@ from crossreel.trainers.reports.results import aligned, figure, short
 _MARK = b'content="crossreel compare"'
 _SPLITS = ("val", "test")
 _NO_DIFFERENCE = re.compile(
-    r"(run|seed|backbone|sentence_encoder|fps|workers|tracker|features\.cache|engine\.log_every|(checkpoint|cluster)\..*)$"
+    r"(run|seed|backbone|sentence_encoder|fps|workers|tracker|features\.cache)$"
+    r"|checkpoint\.|cluster\.|engine\.(?!precision)"
 )
 _HEADLINES_OF_VERSION_1 = {
     "vmrnet": ["MR-full-R1@0.5", "MR-full-R1@0.7", "MR-full-mAP"],
@@ -81,8 +82,7 @@ class _Run:
 def _finished(folders: Sequence[Location]) -> list[_Run]:
     found: list[Location] = []
     for folder in folders:
-        if storage.exists(folder / stored.SEEDS):
-            seeds = stored.GROUP.read(folder / stored.SEEDS)["seeds"]
+        if seeds := stored.seeds_in(folder):
             found += [stored.seed_folder(folder, seed) for seed in seeds]
         else:
             require(

@@ -25,3 +25,8 @@ def read_log(run: Location) -> list[dict[str, Any]]:
 
 def seed_folder(group: Location, seed: int) -> Location:
     return group / f"seed-{seed}"
+
+
+def seeds_in(folder: Location) -> list[int]:
+    """None unless the folder was made with --seeds."""
+    return GROUP.read(folder / SEEDS)["seeds"] if storage.exists(folder / SEEDS) else []

@@ -1,11 +1,13 @@
 """A model's mistakes, counted by kind and shown, and its predictions files."""
 
+import textwrap
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from crossreel.core.data.dataset import Dataset
+from crossreel.core.data.feature_cache import read_stored_cues
 from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.inference.timeline import clock
 from crossreel.core.media import images
@@ -13,6 +15,7 @@ from crossreel.core.types import frame_range
 from crossreel.trainers.reports.findings import Item
 
 WRONG_SHOWN, RIGHT_SHOWN, ROW = 6, 2, 4
+_MOST_CHARACTERS = 200
 Case = TypeVar("Case")
 
 
@@ -30,10 +33,19 @@ def span(window: Sequence[float]) -> str:
     return f"{clock(window[0])} to {clock(window[1])}"
 
 
-def frames_in(data: Dataset, video: str, window: Sequence[float]) -> list[Item]:
-    """Frames spread over the window. None for data without pictures."""
-    if "frames" not in data.parts or not data.fps:
+def contents(data: Dataset, video: str, window: Sequence[float]) -> list[Item]:
+    """Frames spread over the window or, where there are none, the first words said in it."""
+    if "frames" in data.parts:
+        return _frames(data, video, window)
+    if "transcripts" not in data.parts:
         return []
+    cues = read_stored_cues(data.parts["transcripts"], video)
+    inside = [cue for cue in cues if cue.start < window[1] and cue.end > window[0]]
+    return [Item(textwrap.fill(cue.text, _MOST_CHARACTERS, max_lines=1)) for cue in inside[:ROW]]
+
+
+def _frames(data: Dataset, video: str, window: Sequence[float]) -> list[Item]:
+    assert data.fps
     jpegs = stored_jpegs(data.shards, video)
     start, end = np.clip(window[:2], 0, None) * data.fps
     inside = np.arange(np.ceil(start), min(np.ceil(end), len(jpegs)), dtype=int)

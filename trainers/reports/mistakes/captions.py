@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from crossreel.core.data.clips import CaptionedClips
 from crossreel.core.data.dataset import Dataset
 from crossreel.trainers.reports.findings import Card, Findings, Item
-from crossreel.trainers.reports.mistakes import frames_in, ranking, span
+from crossreel.trainers.reports.mistakes import contents, ranking, span
 from crossreel.trainers.reports.mistakes.ranking import Answer
 
 
@@ -61,10 +61,10 @@ class ClipReview:
 
     def _card(self, answer: Answer) -> Card:
         caption, (_, *true) = self.clips.captions[answer.query], self._clip(answer.best_right)
-        rows = {f"True: {span(true)}": frames_in(self.data, caption.video, true)}
+        rows = {f"True: {span(true)}": contents(self.data, caption.video, true)}
         if answer.rank != 1:
             video, *found = self._clip(answer.found[0])
-            rows[f"Found first: {span(found)}"] = frames_in(self.data, video, found)
+            rows[f"Found first: {span(found)}"] = contents(self.data, video, found)
             rows["Its file, and its own caption"] = [
                 Item(video),
                 Item(self.texts_of[answer.found[0]][0]),

@@ -11,7 +11,7 @@ from crossreel.core.metrics.evaluate import submission
 from crossreel.core.metrics.moments import iou
 from crossreel.core.types import Prediction, Query
 from crossreel.trainers.reports.findings import Card, Findings, Section, Timeline
-from crossreel.trainers.reports.mistakes import RIGHT_SHOWN, WRONG_SHOWN, frames_in, span, varied
+from crossreel.trainers.reports.mistakes import RIGHT_SHOWN, WRONG_SHOWN, contents, span, varied
 
 _RIGHT, _ELSEWHERE, _LONG, _SHORT, _SHIFTED, _UNREAD = _KINDS = (
     "Right: an IoU of 0.5 or more",
@@ -72,7 +72,7 @@ def _findings(
             query.video,
             f"{kind.partition(':')[0]}, IoU {overlap:.2f}, confidence {confidence(row):.2f}",
             {
-                f"{name}: {span(window)}": frames_in(data, query.video, window)
+                f"{name}: {span(window)}": contents(data, query.video, window)
                 for name, window in (("True", true), ("Predicted", found))
             },
             Timeline(duration, query.windows, [found], prediction.saliency),
