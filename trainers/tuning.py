@@ -1,7 +1,7 @@
 """`--tune`: put a backbone's towers into a task's model, in a way that suits the device."""
 
-from collections.abc import Collection, Sequence
-from typing import Literal
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, Protocol
 
 import psutil
 import torch
@@ -9,9 +9,8 @@ from torch import Tensor
 
 from crossreel.core.backbones.backbone import Side
 from crossreel.core.backbones.tuning import TuneConfig, TunedBackbone
-from crossreel.core.data.feature_cache import CachedFeatures, FeatureCache
-from crossreel.core.data.frame_shards import stored_jpegs
-from crossreel.core.data.tuned_features import Tuner
+from crossreel.core.data.feature_cache import FeatureCache
+from crossreel.core.data.tuned_features import Frames, StoredFrames, Tuner
 from crossreel.core.runtime import hardware
 from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.transfer import move
@@ -24,6 +23,11 @@ _BYTES_A_TRAINED_WEIGHT = 12
 """Its gradient and Adam's two averages, in fp32."""
 
 
+class Keyed(Protocol):
+    keys: Mapping[str, str]
+    """For each video or image, a name for its content."""
+
+
 class Tuning:
     """Made on all workers at once."""
 
@@ -31,14 +35,16 @@ class Tuning:
         self,
         config: RunConfig,
         cache: FeatureCache,
-        frames: ShardSet,
-        videos: CachedFeatures,
-        texts: Sequence[str],
+        frames: ShardSet | Frames,
+        videos: Keyed,
+        texts: Sequence[str] | None,
     ) -> None:
-        """`videos` are the frozen features. With no `texts`, only the image tower is tuned."""
+        """The frozen layers' output is cached for `videos` and `texts`. With empty `texts`, only
+        the image tower is tuned; with None, both are, and no text is cached."""
+        frames = StoredFrames(frames) if isinstance(frames, ShardSet) else frames
         self.encoder, world = cache.encoder, cache.world
         self.settings = TuneConfig(config.tune, config.tune_layers, config.tune_rank)
-        self.sides: Collection[Side] = ("vision", "text") if texts else ("vision",)
+        self.sides: Collection[Side] = ("vision", "text") if texts is None or texts else ("vision",)
         self.checkpointing = False
         towers = self.new_towers()
         free = min(world.gather(_free_memory(world.device, world.size // world.nodes)))
@@ -48,7 +54,8 @@ class Tuning:
         if config.engine.zero is None:
             config.engine.zero = _zero_stage(state, whole, free, world.size)
         free -= (state // world.size if config.engine.zero else state) + whole
-        pixels = self.encoder.pixels(stored_jpegs(frames, next(iter(frames.entries)))[:1])
+        (jpegs,) = frames.jpegs([frames.first()])
+        pixels = self.encoder.pixels(jpegs[:1])
         fitting = int(free / 2 / self._activation_bytes(towers, pixels))
         if not config.engine.pass_size and fitting < _SMALLEST_PASS:
             self.checkpointing, fitting = True, _SMALLEST_PASS
@@ -61,7 +68,7 @@ class Tuning:
             )
         seed = config.seed if config.augment else None
         self.tuner = Tuner(cache, frames, size, config.engine.zero == 3, seed)
-        self.tuner.cache_lower_layers(towers, dict(videos.keys), texts)
+        self.tuner.cache_lower_layers(towers, dict(videos.keys), texts or [])
 
     def new_towers(self) -> TunedBackbone:
         return TunedBackbone(self.encoder, self.settings, self.sides, self.checkpointing)

@@ -15,7 +15,7 @@ def teach(model: ICCA, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     images, texts = model.features(batch)
     sets, labels = batch.label_sets, batch.label_sets[batch.set_of]
     encoded_sets = teacher.embed_labels(sets @ (teacher.label_weights * teacher.label_vectors))
-    encoded_sets = encoded_sets * (batch.set_counts > 0)[:, None]
+    encoded_sets = encoded_sets * sets.any(1, keepdim=True)
     nodes = torch.cat([teacher.embed_image(images), teacher.embed_text(texts), encoded_sets]).relu()
     matrix = gcn.reference(nodes, torch.cat([labels, labels, sets]), teacher.config.alpha)
     after = teacher.widen(matrix @ (matrix @ teacher.narrow(nodes)).relu()).relu()
@@ -53,5 +53,5 @@ def student_losses(model: ICCA, batch: Batch) -> dict[str, Tensor]:
     with torch.no_grad():
         targets = teach(model, batch)[3]
     sides = zip(model.student.sides.values(), model.features(batch), strict=True)
-    common = torch.stack([side(features)[0] for side, features in sides])
+    common = torch.stack([side(features) for side, features in sides])
     return {"align": (1 - F.cosine_similarity(common, targets, dim=2)).sum(0).mean()}

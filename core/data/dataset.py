@@ -55,11 +55,12 @@ def finish(
 ) -> None:
     """Write the annotations, then the manifest, which marks the folder complete."""
     checksums, counts = {}, {}
-    for split, rows in splits.items():
-        lines = [json.dumps(row) + "\n" for row in rows]
-        content = "".join(lines).encode()
+    for split, given in splits.items():
+        rows = list(given)
+        content = "".join(json.dumps(row) + "\n" for row in rows).encode()
         storage.write_bytes(out / f"{split}.jsonl", content)
-        checksums[split], counts[split] = storage.digest(content), len(lines)
+        checksums[split] = storage.digest(content)
+        counts[split] = sum(row.get("pairs", 1) for row in rows)  # a row may be a block of pairs
     manifest = {
         "skipped": parts[0].skipped,
         **facts,

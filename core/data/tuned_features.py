@@ -8,13 +8,13 @@ on the pass, and not on the batch.
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -23,11 +23,12 @@ from torch.utils.checkpoint import checkpoint
 
 from crossreel.core import shards
 from crossreel.core.backbones.backbone import Side
+from crossreel.core.backbones.encoder import Jpeg
 from crossreel.core.backbones.towers import FrameStates, Tokens
 from crossreel.core.backbones.tuning import TunedBackbone
 from crossreel.core.data.feature_cache import CachedFeatures, FeatureCache, cache_limit
 from crossreel.core.data.features import Features, Stretches, in_pieces
-from crossreel.core.data.frame_shards import jpegs_in, stored_jpegs
+from crossreel.core.data.frame_shards import jpegs_in
 from crossreel.core.media import images
 from crossreel.core.models.packing import pack
 from crossreel.core.runtime import hardware, storage
@@ -41,10 +42,35 @@ Frame = tuple[str, int]
 _STATES_PER_PIECE, _LOWER_BATCH = 4, 16
 
 
+class Frames(Protocol):
+    """Where the image tower's input comes from."""
+
+    def count(self, id_: str) -> int: ...
+
+    def jpegs(self, ids: Sequence[str]) -> Iterable[Sequence[Jpeg]]: ...
+
+    def first(self) -> str:
+        """The id of any one."""
+
+
+@dataclass
+class StoredFrames:
+    shards: ShardSet
+
+    def count(self, id_: str) -> int:
+        return self.shards.entries[id_].facts["frames"]
+
+    def jpegs(self, ids: Sequence[str]) -> Iterable[Sequence[Jpeg]]:
+        return map(jpegs_in, self.shards.read_ahead(ids))
+
+    def first(self) -> str:
+        return next(iter(self.shards.entries))
+
+
 @dataclass
 class Tuner:
     cache: FeatureCache
-    frames: ShardSet
+    frames: Frames
     pass_size: int
     """Frames, or texts, that go through a tower at a time."""
     in_lockstep: bool = False
@@ -76,17 +102,17 @@ class Tuner:
         room = self.world.on_leader(lambda: min(cache_limit(), _free_bytes(folder)) / 2)
 
         def lower_frames(ids: Sequence[str]) -> Iterator[Iterator[Sample]]:
-            frames = ((id_, jpeg) for id_ in ids for jpeg in stored_jpegs(self.frames, id_))
+            frames = (jpeg for own in self.frames.jpegs(ids) for jpeg in own)
             rows = (
                 row
                 for batch in batched(frames, _LOWER_BATCH)
                 for row in zip(
-                    *self._lower(towers.frozen_frames, self.encoder.pixels([j for _, j in batch])),
+                    *self._lower(towers.frozen_frames, self.encoder.pixels(batch)),
                     strict=True,
                 )
             )
             for id_ in ids:
-                own = [next(rows) for _ in range(self.frames.entries[id_].facts["frames"])]
+                own = [next(rows) for _ in range(self.frames.count(id_))]
                 arrays = dict(
                     zip(FrameStates._fields, map(np.stack, zip(*own, strict=True)), strict=True)
                 )
@@ -115,8 +141,8 @@ class Tuner:
                 per_shard = max(1, 1024 * len(counts) // sum(counts.values()))
                 self.states[side] = stored.fill(f"the frozen {side} layers", per_shard, self.world)
 
-        if towers.splits.get("vision") and self.augment_seed is None:
-            counts = {id_: self.frames.entries[id_].facts["frames"] for id_ in keys}
+        if towers.splits.get("vision") and keys and self.augment_seed is None:
+            counts = {id_: self.frames.count(id_) for id_ in keys}
             fill("vision", keys, lower_frames, counts)
         if towers.splits.get("text") and texts:
             by_length = sorted(set(texts), key=lambda text: (-len(text), text))
@@ -132,7 +158,7 @@ class Tuner:
     def read_videos(self, ids: Sequence[str], stretches: Stretches) -> list[dict[str, Any]]:
         """A frame that several samples share goes through the tower once."""
         wanted = [
-            [(id_, number) for number in range(self.frames.entries[id_].facts["frames"])[rows]]
+            [(id_, number) for number in range(self.frames.count(id_))[rows]]
             for id_, rows in zip(ids, stretches or [slice(None)] * len(ids), strict=True)
         ]
         distinct = sorted({frame for own in wanted for frame in own})
@@ -145,8 +171,8 @@ class Tuner:
     def _pixels(self, frames: Sequence[Frame]) -> Callable[[Sequence[Frame]], tuple[Tensor]]:
         ids, epoch = list(dict.fromkeys(id_ for id_, _ in frames)), self.epoch
         wanted, jpegs = set(frames), {}
-        for id_, fields in zip(ids, self.frames.read_ahead(ids), strict=True):
-            numbered = (((id_, number), jpeg) for number, jpeg in enumerate(jpegs_in(fields)))
+        for id_, own in zip(ids, self.frames.jpegs(ids), strict=True):
+            numbered = (((id_, number), jpeg) for number, jpeg in enumerate(own))
             jpegs |= {frame: bytes(jpeg) for frame, jpeg in numbered if frame in wanted}
 
         def decode(frame: Frame) -> Tensor:

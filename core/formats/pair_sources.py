@@ -109,7 +109,7 @@ def _read_manifests(
                         (image, split), LabelledPair(image, [], split, [], place)
                     )
                     pair.captions += parse_texts(fields["text"] or "", "text", records.is_table)
-                    if labels := _labels(fields.get("labels")):
+                    if labels := parse_labels(fields.get("labels")):
                         labelled.append((pair, labels, place))
     require(pairs, f"{source} holds no pairs. Check that it is the right file.")
     mapping.require_all_seen(file for file, _, _ in files)
@@ -120,10 +120,10 @@ def _read_manifests(
     return list(pairs.values())
 
 
-def _labels(value: Any) -> list[str]:
+def parse_labels(value: Any) -> list[str]:
     """A row's labels as written, in order."""
     if isinstance(value, tuple):  # several columns
-        return [label for cell in value for label in _labels(cell)]
+        return [label for cell in value for label in parse_labels(cell)]
     if isinstance(value, dict):
         flags = {name: _label(flag) for name, flag in value.items()}
         if not {*flags.values()} <= {"0", "1"}:

@@ -14,6 +14,7 @@ from crossreel.core.models import words
 from crossreel.core.models.icca.model import Student
 from crossreel.core.runtime import hardware
 from crossreel.core.runtime.errors import UserError, require
+from crossreel.core.runtime.progress import say_some
 
 
 class PairEncoder:
@@ -54,10 +55,19 @@ class PairEncoder:
         flat = [text for group in groups for text in group]
         if vocabulary := self.saved.config["vocabulary"]:
             rows = words.bags_of_words(flat, vocabulary)
+            unknown = [text[:70] for text, bag in zip(flat, rows, strict=True) if not bag.any()]
+            if len(unknown) == len(flat):
+                raise UserError(
+                    f"The model knows no word of '{unknown[0]}'. It reads only the commonest words "
+                    f"of its training captions, such as {', '.join(vocabulary[:40][-4:])}."
+                )
+            say_some("Texts with no word that the model knows", unknown, shown=3)
         else:
-            rows = np.stack(
-                [arrays["embedding"] for arrays, _ in self.files.encoder.encode_texts(flat)]
-            )
+            encoder = self.files.encoder
+            found = [(own["embedding"], is_cut) for own, is_cut in encoder.encode_texts(flat)]
+            rows = np.stack([row for row, _ in found])
+            cut = [text[:70] + "…" for text, own in zip(flat, found, strict=True) if own[1]]
+            say_some(f"Texts cut to {encoder.max_tokens} tokens", cut, shown=1)
         parts = np.split(rows.astype(np.float32), np.cumsum([len(group) for group in groups])[:-1])
         return self._embed("text", np.stack([part.mean(0) for part in parts]))
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageEnhance, UnidentifiedImageError
@@ -58,15 +59,18 @@ def from_jpeg(jpeg: bytes | memoryview) -> Image.Image:
     return Image.open(io.BytesIO(jpeg), formats=["JPEG"])
 
 
-def read_image(path: Path, short_side: int) -> Frames:
-    """An image as a viewer shows it, as a video of one frame."""
+def read_image(source: Path | bytes, short_side: int) -> Frames:
+    """An image file, or its content, as a viewer shows it, as a video of one frame."""
     try:
-        with _open_image(path) as stored:
+        with (
+            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
+            _open_image(file) as stored,
+        ):
             if stored.width * stored.height > MAX_PIXELS:
                 raise Unreadable(f"{stored.width}x{stored.height} is over {MAX_PIXELS:,} pixels")
             stored.draft(None, (2 * short_side, 2 * short_side))  # JPEG decodes at 1/2 to 1/8 size
             stored.load()
-            image = _to_srgb(stored, _stated_colours(stored, path))
+            image = _to_srgb(stored, _stated_colours(stored, file))
             if (turn := _uprighting(stored)) is not None:
                 image = image.transpose(turn)
     except Exception as error:  # on a damaged file, Pillow's parsers raise errors of every type
@@ -75,19 +79,24 @@ def read_image(path: Path, short_side: int) -> Frames:
     return Frames([to_jpeg(image.resize(size, Image.Resampling.BICUBIC))], 0.0)
 
 
-def _open_image(path: Path) -> Image.Image:
+def _head(file: BinaryIO, size: int = -1) -> bytes:
+    file.seek(0)
+    return file.read(size)
+
+
+def _open_image(file: BinaryIO) -> Image.Image:
     try:
-        return Image.open(path, formats=_FORMATS)
+        return Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError:
         import pillow_heif
 
-        if pillow_heif.is_supported(path):
-            return pillow_heif.HeifImageFile(path)  # registering it would change the host's Pillow
-        with path.open("rb") as file:
-            if file.read(3) != b"\xff\xd8\xff":
-                raise Unreadable("it is damaged, or no kind of image that is read") from None
+        if pillow_heif.is_supported(_head(file, 16)):
+            file.seek(0)
+            return pillow_heif.HeifImageFile(file)  # registering it would change the host's Pillow
+        if _head(file, 3) != b"\xff\xd8\xff":
+            raise Unreadable("it is damaged, or no kind of image that is read") from None
     # Pillow refuses a JPEG whose EXIF has a damaged resolution, so hide the EXIF while it opens.
-    before, marker, after = path.read_bytes().partition(b"Exif\0\0")
+    before, marker, after = _head(file).partition(b"Exif\0\0")
     image = from_jpeg(before + marker.lower() + after)
     image.info["exif"] = marker + after[: 1 << 16]
     return image
@@ -101,15 +110,14 @@ def _uprighting(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _stated_colours(image: Image.Image, path: Path) -> ColourSpace | None:
+def _stated_colours(image: Image.Image, file: BinaryIO) -> ColourSpace | None:
     if image.info.get("icc_profile") and image.format != "PNG":  # there, code points come first
         return None
     if stated := image.info.get("nclx_profile"):
         return ColourSpace(stated["color_primaries"], stated["transfer_characteristics"])
-    if pattern := _CODE_POINTS.get(image.format or ""):
-        with path.open("rb") as file:
-            if found := re.search(pattern, file.read(8192), re.DOTALL):
-                return ColourSpace(ord(found[1]), ord(found[2]))
+    pattern = _CODE_POINTS.get(image.format or "")
+    if pattern and (found := re.search(pattern, _head(file, 8192), re.DOTALL)):
+        return ColourSpace(ord(found[1]), ord(found[2]))
     return None
 
 

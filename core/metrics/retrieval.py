@@ -10,6 +10,7 @@ import numpy as np
 
 from crossreel.core.runtime.parallel import map_ahead, usable_cores
 
+RECALL_AT = (1, 5, 10)
 RECALL_LEVELS = np.arange(1, 21) / 20
 _SCORES_PER_PRODUCT = 1 << 25
 _SCORES_PER_SORT = 1 << 17
@@ -23,6 +24,8 @@ class Precision:
     """Over the relevant items among the first k, as the hashing literature reports it."""
     at_recall: list[float]
     """Mean precision where each of RECALL_LEVELS is reached."""
+    by_query: np.ndarray
+    """Each query's average precision."""
 
 
 def _inverse_lengths(rows: np.ndarray) -> np.ndarray:
@@ -35,8 +38,10 @@ def _label_bits(labels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.packbits(padded, axis=1).view(np.uint64).T)
 
 
-def _sums(scores: np.ndarray, relevant: np.ndarray, tie_keys: np.ndarray, k: int) -> np.ndarray:
-    """Over these queries, the sums of AP, of AP@k and of precision at each recall level."""
+def _precisions(
+    scores: np.ndarray, relevant: np.ndarray, tie_keys: np.ndarray, k: int
+) -> np.ndarray:
+    """For each query: AP, AP@k, and precision at each recall level."""
     # One integer carries the score, the tie-break and the relevance, so a plain vectorised sort
     # does the work of an argsort and a gather.
     bits = (0.0 - scores).view(np.int32)
@@ -47,20 +52,17 @@ def _sums(scores: np.ndarray, relevant: np.ndarray, tie_keys: np.ndarray, k: int
     keys.sort(axis=1)
     counts = np.count_nonzero(relevant, axis=1)
     found = np.flatnonzero((keys.astype(np.uint8) & 1).view(bool))
-    if not len(found):
-        return np.zeros(2 + len(RECALL_LEVELS))
-    row_starts = np.flatnonzero(counts) * scores.shape[1]
-    counts = counts[counts > 0]
+    results, answered = np.zeros((len(scores), 2 + len(RECALL_LEVELS))), np.flatnonzero(counts)
+    row_starts, counts = answered * scores.shape[1], counts[answered]
     firsts = counts.cumsum() - counts
     ranks = found - np.repeat(row_starts - 1, counts)
     precision = (np.arange(1, len(found) + 1) - np.repeat(firsts, counts)) / ranks
     running = np.append(0, precision.cumsum())
     in_top = np.searchsorted(found, row_starts + min(k, scores.shape[1])) - firsts
-    averages = [
-        ((running[firsts + n] - running[firsts]) / n.clip(1)).sum() for n in (counts, in_top)
-    ]
+    averages = [(running[firsts + n] - running[firsts]) / n.clip(1) for n in (counts, in_top)]
     reached = np.ceil(counts[:, None] * RECALL_LEVELS - 1e-9).astype(int) - 1
-    return np.append(averages, precision[firsts[:, None] + reached].sum(0))
+    results[answered] = np.column_stack([*averages, precision[firsts[:, None] + reached]])
+    return results
 
 
 def label_precision(
@@ -87,17 +89,18 @@ def label_precision(
         scores, first = block
         own = asked[:, first : first + len(scores), None]
         relevant = ((own & held[:, None]) != 0).any(0)
-        return _sums(scores * scale, relevant, tie_keys, k)
+        return _precisions(scores * scale, relevant, tie_keys, k)
 
-    totals = np.zeros(2 + len(RECALL_LEVELS))
+    found: list[np.ndarray] = []
     for start in range(0, len(queries), per_product):
         scores = queries[start : start + per_product] @ gallery.T
         blocks = (
             (scores[at : at + per_sort], start + at) for at in range(0, len(scores), per_sort)
         )
-        totals += sum(map_ahead(score, blocks, min(usable_cores(), _MOST_THREADS)))
-    means = (totals / (len(queries) + missed)).tolist()
-    return Precision(means[0], means[1], means[2:])
+        found += map_ahead(score, blocks, min(usable_cores(), _MOST_THREADS))
+    by_query = np.concatenate(found)
+    means = (by_query.sum(0) / (len(queries) + missed)).tolist()
+    return Precision(means[0], means[1], means[2:], by_query[:, 0])
 
 
 def first_hit_ranks(scores: np.ndarray, relevant: np.ndarray) -> np.ndarray:
@@ -109,6 +112,20 @@ def first_hit_ranks(scores: np.ndarray, relevant: np.ndarray) -> np.ndarray:
     return 1 + ((scores > best) | (tied & (tie_break < first_tied))).sum(1)
 
 
+def own_ranks(
+    queries: np.ndarray, query_owners: np.ndarray, gallery: np.ndarray, gallery_owners: np.ndarray
+) -> np.ndarray:
+    """For each query, the rank, by inner product, of the best item that has the same owner."""
+    step = max(1, _SCORES_PER_PRODUCT // 8 // len(gallery))
+    blocks = (slice(start, start + step) for start in range(0, len(queries), step))
+    return np.concatenate(
+        [
+            first_hit_ranks(queries[rows] @ gallery.T, query_owners[rows, None] == gallery_owners)
+            for rows in blocks
+        ]
+    )
+
+
 def recall_metrics(ranks: np.ndarray) -> dict[str, float]:
-    recalls = {f"R@{k}": round(100 * float(np.mean(ranks <= k)), 2) for k in (1, 5, 10)}
+    recalls = {f"R@{k}": round(100 * float(np.mean(ranks <= k)), 2) for k in RECALL_AT}
     return recalls | {"MedR": float(np.median(ranks))}

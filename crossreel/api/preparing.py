@@ -161,22 +161,33 @@ def prepare_pairs(
     source: Name,
     out: Name,
     images: Name | None = None,
+    columns: str | None = None,
     frame_size: int = 256,
     max_skipped: float = 0.05,
 ) -> None:
-    """Turn labelled image-text pairs, or their ready features, into shards.
+    """Turn image-text pairs, or their ready features, into shards.
 
     Args:
-        source: A JSON Lines or CSV manifest, COCO's folder, or a .mat file or a folder of them.
+        source: A manifest; a Hugging Face or COCO folder; .mat files; or WebDataset tars, as a
+            folder, a URL or a pattern such as 'shards/{00000..00099}.tar'.
         out: New folder or URL. An interrupted one is continued.
         images: Folder of images. Default: the source's folder.
+        columns: Which columns hold what, where their names do not say:
+            'image=photo,text=alt,labels=kind'.
         frame_size: The shorter side of a stored image, in pixels.
-        max_skipped: Stop if more than this fraction of the images cannot be read.
+        max_skipped: Stop if more than this fraction of the images are missing or cannot be read.
     """
-    from crossreel.core.data import prepare_pairs as module
+    from crossreel.core.data.pairs import prepare as module
+    from crossreel.core.data.pairs.prepare_tars import prepare_tars
+    from crossreel.core.formats.tar_pairs import find_tars
 
     folder, target = local(images) if images else None, environment.output_location(out)
-    module.prepare_pairs(local(source), folder, target, frame_size, max_skipped, _decoder())
+    if tars := find_tars(str(source)):
+        require(not (images or columns), f"{source} is tars. Drop --images and --columns.")
+        return prepare_tars(tars, target, frame_size, max_skipped)
+    module.prepare_pairs(
+        local(source), folder, target, frame_size, max_skipped, _decoder(), columns
+    )
 
 
 PREPARERS: dict[str, Any] = {

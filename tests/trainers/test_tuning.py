@@ -12,7 +12,7 @@ from crossreel.core.data import tuned_features
 from crossreel.core.inference.saved_model import SavedModel
 from tests.helpers import assert_same_weights, last_checkpoint, logged
 
-KINDS = ["vmrnet", "dual_encoding"]
+KINDS = ["vmrnet", "dual_encoding", "icca"]
 LORA = {"tune": "lora", "tune_layers": 2, "optimizer__backbone_lr": 1e-3, "epochs": 1}
 FULL = LORA | {"tune": "full"}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from crossreel.core.runtime.errors import require
+from crossreel.core.runtime.settings import added
 
 
 @dataclass
@@ -17,8 +18,13 @@ class ModelConfig:
         student_hidden: The student's hidden layer; 0 for one linear layer.
         dropout: In the student's hidden layer.
         input_dropout: On the student's input features.
-        standardise: Take signed square roots of the features, and scale them by the training set.
-        label_share: The share of a similarity that comes from the student's label predictions.
+        standardise: Centre and scale the features by the training set, after signed square roots
+            unless the two sides share a space.
+        pair_share: The share of a similarity that is learned from the pairs themselves. With 1, or
+            with no labels, it is all of it.
+        label_share: Of the rest, the share that comes from the student's label predictions. What
+            is left comes from the teacher's common space.
+        teacher: Off, the student learns from the pairs and the labels alone.
     """
 
     width: int = 512
@@ -29,7 +35,9 @@ class ModelConfig:
     dropout: float = 0.5
     input_dropout: float = 0.2
     standardise: bool = True
+    pair_share: float = added(0.5, before=0.0)
     label_share: float = 0.9
+    teacher: bool = True
 
     def __post_init__(self) -> None:
         require(
@@ -37,9 +45,13 @@ class ModelConfig:
             "model.width must be from 1 to 8192, and the other widths positive.",
         )
         require(
-            all(0 <= x <= 1 for x in (self.alpha, self.label_share))
+            all(0 <= x <= 1 for x in (self.alpha, self.pair_share, self.label_share))
             and all(0 <= x < 1 for x in (self.dropout, self.input_dropout)),
-            "model.alpha, label_share and the dropout rates must be from 0 to 1.",
+            "model.alpha, the shares and the dropout rates must be from 0 to 1.",
+        )
+        require(
+            self.teacher or self.pair_share or self.label_share,
+            "With no teacher, model.pair_share or model.label_share must be above 0.",
         )
 
 
@@ -74,3 +86,5 @@ class Widths:
     text: int
     labels: int
     one_label_each: bool
+    aligned: bool = False
+    """Whether the student starts from the features' own cosine."""

@@ -21,38 +21,110 @@ MODALITIES = ("image", "text")
 # The chance of sharing any label rises with the sum over labels of -log(1 - p q). These powers of
 # p q, with their weights, approximate that, and so make it an inner product.
 _ANY_SHARED_LABEL = {1: 1.0, 2: 0.7, 4: 0.7, 8: 0.7, 16: 0.7, 32: 0.7}
+_PAIRED_WIDTH, _FIRST_SCALE = 128, 20.0
+_HIDDEN = -1e4
+"""A logit that counts for nothing. Infinity would turn a weight of 0 into NaN."""
 
 
 class Batch(NamedTuple):
-    """This worker's samples, and the distinct label sets of the whole step."""
+    """This worker's samples, and what the host knows of the whole step.
+
+    Workers gather their samples into equally many slots each, some of which stay empty.
+    """
 
     images: Tensor
     texts: Tensor
     weight: Tensor
     """One over the step's samples; 0 for a stand-in on a worker that has none."""
+    slot: Tensor
+    slot_bias: Tensor
+    """For every worker's slots, what hides the empty ones from a softmax."""
+    slot_labels: Tensor
+    labels: Tensor
+    label_weight: Tensor
+    """`weight`, or 0 for a sample with no label."""
     set_of: Tensor
     label_sets: Tensor
-    """[sets, labels], then empty rows up to a size that the workers share evenly."""
-    set_counts: Tensor
+    """The step's distinct label sets, then empty rows up to one of a few sizes."""
+    log_set_counts: Tensor
+    node_labels: Tensor
+    """For each worker its images, its texts and its empty slots' two; then the label sets."""
+    is_node: Tensor
+    """[nodes, 1]. What has no label stays out of the graph."""
 
 
-def collate(images: Tensor, texts: Tensor, labels: np.ndarray, share: Share, workers: int) -> Batch:
+def collate(images: Tensor, texts: Tensor, labels: np.ndarray, share: Share, rank: int) -> Batch:
     """`labels` is for all of the step's samples, and the features for this worker's."""
-    packed = np.packbits(labels, axis=1)
+    packed = np.packbits(np.pad(labels, ((0, 0), (0, 1))), axis=1)  # there may be no columns
     _, firsts, set_of, counts = np.unique(
         packed.view(f"V{packed.shape[1]}")[:, 0],
         return_index=True,
         return_inverse=True,
         return_counts=True,
     )
-    spare = workers * bucket(-(-len(firsts) // workers), 8) - len(firsts)
-    arrays = (
-        np.full(len(images), share.weight / len(labels), np.float32),
-        set_of[share.positions_or_stand_in],
-        np.pad(labels[firsts], ((0, spare), (0, 0))).astype(np.float32),
-        np.pad(counts, (0, spare)).astype(np.float32),
+    spare = bucket(len(firsts), 8) - len(firsts)
+    sets = np.pad(labels[firsts], ((0, spare), (0, 0)))
+    sizes, own = np.array([len(part) for part in share.everyone]), share.positions_or_stand_in
+    slots = sizes.max()
+
+    def by_slot(copies: int) -> list[np.ndarray]:
+        return [
+            np.pad(labels[np.tile(part, copies)], ((0, copies * (slots - len(part))), (0, 0)))
+            for part in share.everyone
+        ]
+
+    node_labels = np.concatenate([*by_slot(2), sets])
+    weight = np.full(len(own), share.weight / len(labels))
+
+    def floats(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array.astype(np.float32))
+
+    return Batch(
+        images,
+        texts,
+        floats(weight),
+        torch.arange(len(own)) + rank * int(slots),
+        floats(_HIDDEN * (np.arange(slots) >= sizes[:, None]).ravel()),
+        floats(np.concatenate(by_slot(1))),
+        floats(labels[own]),
+        floats(weight * labels[own].any(1)),
+        torch.from_numpy(set_of[own]),
+        floats(sets),
+        floats(np.pad(np.log(counts), (0, spare), constant_values=_HIDDEN)),
+        floats(node_labels),
+        torch.from_numpy(node_labels.any(1, keepdims=True)),
     )
-    return Batch(images, texts, *map(torch.from_numpy, arrays))
+
+
+def from_all_workers(rows: Tensor, batch: Batch, world: World, per_slot: int = 1) -> Tensor:
+    """With gradients. Empty slots hold zeros."""
+    if world.size == 1:
+        return rows
+    spare = per_slot * len(batch.slot_bias) // world.size - len(rows)
+    return world.concatenate(F.pad(rows, (0, 0, 0, spare)) if spare else rows)
+
+
+class _Unit(torch.autograd.Function):
+    """Rows scaled to unit length, in their own precision and in half of autograd's passes."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        scale = lengths.reciprocal().nan_to_num_(posinf=0)
+        unit = rows * scale
+        ctx.save_for_backward(unit, scale)
+        return unit
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        unit, scale = ctx.saved_tensors
+        along = (gradient * unit).sum(-1, keepdim=True)
+        return torch.addcmul(gradient, unit, along, value=-1).mul_(scale)
+
+
+def unit(rows: Tensor) -> Tensor:
+    return _Unit.apply(rows)
 
 
 class Standardise(nn.Module):
@@ -61,14 +133,16 @@ class Standardise(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, width: int, enabled: bool) -> None:
+    def __init__(self, width: int, enabled: bool, roots: bool) -> None:
         super().__init__()
-        self.enabled = enabled
+        self.enabled, self.roots = enabled, roots
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
 
     def _squash(self, features: Tensor) -> Tensor:
-        return F.normalize(features.abs().sqrt_().copysign_(features))
+        if self.roots:  # in a form whose gradient is finite at zero
+            features = features * features.abs().clamp_min(1e-20).rsqrt()
+        return F.normalize(features)
 
     def fit(self, features: Tensor) -> None:
         squashed = self._squash(features.float())
@@ -79,7 +153,7 @@ class Standardise(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         features = features.float()
-        return self._squash(features).sub_(self.mean).mul_(self.scale) if self.enabled else features
+        return (self._squash(features) - self.mean) * self.scale if self.enabled else features
 
 
 class Taught(NamedTuple):
@@ -88,7 +162,7 @@ class Taught(NamedTuple):
     before: Tensor
     after: Tensor
     label_sets: Tensor
-    """Every worker's label-set nodes, after the GCN."""
+    """Their nodes, after the GCN."""
     common: Tensor
 
 
@@ -111,48 +185,55 @@ class Teacher(nn.Module):
         self.gates_from_labels = nn.Linear(width, 2 * width)
         self.classifier = nn.Linear(width, widths.labels)
 
-    def graph(self, nodes: Tensor, labels: Tensor, world: World) -> Graph:
-        return Graph(nodes, labels, self.config.alpha, world.sum if world.size > 1 else None)
-
     def forward(self, images: Tensor, texts: Tensor, batch: Batch, world: World) -> Taught:
-        own_sets = batch.label_sets.unflatten(0, (world.size, -1))[world.rank]
-        sample_labels = batch.label_sets[batch.set_of] * (batch.weight > 0)[:, None]
-        labels = torch.cat([sample_labels, sample_labels, own_sets])
-        encoded_sets = self.embed_labels(own_sets @ (self.label_weights * self.label_vectors))
-        nodes = torch.cat([self.embed_image(images), self.embed_text(texts), encoded_sets]).relu()
-        # With neither features nor labels, padding has no edges.
-        nodes = nodes * labels.amax(1, keepdim=True).to(nodes.dtype)
+        """Every worker aggregates over the whole graph, so that there is only one exchange."""
+        before = torch.cat([self.embed_image(images), self.embed_text(texts)]).relu()
+        everyones = from_all_workers(before, batch, world, per_slot=2)
+        sets = self.embed_labels(batch.label_sets @ (self.label_weights * self.label_vectors))
+        # With neither features nor labels, a node has no edges.
+        nodes = torch.cat([everyones, sets.relu()]) * batch.is_node
         hidden = self.narrow(nodes)
         if self.config.graph:  # both aggregations are on the narrow side
-            graph = self.graph(nodes, labels, world)
+            graph = Graph(nodes, batch.node_labels, self.config.alpha)
             hidden = graph.aggregate(graph.aggregate(hidden, relu=True))
         else:
             hidden = hidden.relu()
-        samples, sets = self.widen(hidden).relu().split([2 * len(images), len(own_sets)])
-        sets, after = world.concatenate(sets), samples.unflatten(0, (2, -1))
+        if world.size > 1:
+            first = world.rank * len(everyones) // world.size
+            sizes = [first, len(before), len(everyones) - first - len(before), len(sets)]
+            hidden = torch.cat(hidden.split(sizes)[1::2])
+        samples, sets = self.widen(hidden).relu().split([len(before), len(sets)])
+        after = samples.unflatten(0, (2, -1))
 
         image, text = after.unbind()
         crossed = torch.stack([self.gate_from_text(text), self.gate_from_image(image)]).sigmoid()
         by_labels = self.gates_from_labels(sets).sigmoid().index_select(0, batch.set_of)
         common = after * (crossed + by_labels.unflatten(1, (2, -1)).transpose(0, 1))
-        return Taught(nodes[: len(samples)].unflatten(0, (2, -1)), after, sets, common)
+        return Taught(before.unflatten(0, (2, -1)), after, sets, common)
 
 
 class StudentSide(nn.Module):
-    def __init__(self, config: ModelConfig, inputs: int, labels: int) -> None:
+    def __init__(self, config: ModelConfig, inputs: int, outputs: int) -> None:
         super().__init__()
         self.body = nn.Sequential(Dropout(config.input_dropout))
         if config.student_hidden:
             self.body += nn.Sequential(
                 nn.Linear(inputs, config.student_hidden), nn.ReLU(), Dropout(config.dropout)
             )
-        self.sizes = [config.width, labels if config.label_share else 0]
-        self.out = nn.Linear(config.student_hidden or inputs, sum(self.sizes))
+        self.out = nn.Linear(config.student_hidden or inputs, outputs)
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The common-space vector, and the label logits."""
-        common, logits = self.out(self.body(features)).float().split(self.sizes, 1)
-        return common, logits
+    def forward(self, features: Tensor) -> Tensor:
+        return self.out(self.body(features))
+
+
+class Parts(NamedTuple):
+    """What a student says of its inputs. A part that it lacks has no columns."""
+
+    paired: Tensor
+    """In the space that is learned from pairs."""
+    common: Tensor
+    """In the teacher's space."""
+    logits: Tensor
 
 
 class Student(Model):
@@ -162,12 +243,22 @@ class Student(Model):
         super().__init__()
         self.config, self.widths = config, widths
         inputs = {modality: getattr(widths, modality) for modality in MODALITIES}
+        self.sizes = [
+            (widths.image if widths.aligned else _PAIRED_WIDTH) if config.pair_share else 0,
+            config.width if config.teacher and widths.labels else 0,
+            widths.labels if config.label_share else 0,
+        ]
         self.standardise = nn.ModuleDict(
-            {m: Standardise(n, config.standardise) for m, n in inputs.items()}
+            {m: Standardise(n, config.standardise, not widths.aligned) for m, n in inputs.items()}
         )
-        self.sides = nn.ModuleDict(
-            {m: StudentSide(config, n, widths.labels) for m, n in inputs.items()}
-        )
+        sides = {m: StudentSide(config, n, sum(self.sizes)) for m, n in inputs.items()}
+        self.sides = nn.ModuleDict(sides)
+        if config.pair_share:
+            self.log_scale = nn.Parameter(torch.tensor([_FIRST_SCALE]).log())
+        if widths.aligned:  # all else is then constant, so it ranks as the features' cosine does
+            for side in sides.values():
+                nn.init.zeros_(side.out.weight)
+                nn.init.zeros_(side.out.bias[: widths.image])
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
@@ -200,24 +291,36 @@ class Student(Model):
 
     def probs_in(self, embeddings: Tensor) -> Tensor:
         """The label probabilities that `embed` put in, or no columns if it put none."""
-        by_labels = F.normalize(embeddings[:, self.config.width :]) * self._powers()[1] ** 0.5
+        by_labels = F.normalize(embeddings[:, sum(self.sizes[:2]) :]) * self._powers()[1] ** 0.5
         return by_labels[:, : self.widths.labels]
 
+    def parts(self, outputs: Tensor, features: Tensor | None) -> Parts:
+        """From a side's outputs and, where the student is aligned, the features themselves."""
+        paired, common, logits = outputs.float().split(self.sizes, -1)
+        if features is not None:
+            paired = torch.add(unit(features.float()), paired, alpha=self.sizes[0] ** -0.5)
+        return Parts(paired, common, logits)
+
     def embed(self, modality: str, features: Tensor) -> Tensor:
-        """Unit vectors, whose image-text cosine mixes the common space's with the chance that the
-        two share a label."""
-        common, logits = self.sides[modality](self.standardise[modality](features))
-        share, (powers, most) = self.config.label_share, self._powers()
-        if not share:
-            return F.normalize(common)
-        probs = self.probs(logits)
+        """Unit vectors, whose image-text cosine mixes the cosines of the two spaces with the
+        chance that the two share a label."""
+        outputs = self.sides[modality](self.standardise[modality](features))
+        paired, common, logits = self.parts(outputs, features if self.widths.aligned else None)
+        rest = 1 - self.config.pair_share
+        share = self.config.label_share if self.config.teacher else 1.0
+        blocks = [(1 - rest) ** 0.5 * unit(paired), (rest * (1 - share)) ** 0.5 * unit(common)]
+        if logits.shape[1]:
+            blocks.append((rest * share) ** 0.5 * self._by_labels(modality, logits))
+        return F.normalize(torch.cat(blocks, 1))
+
+    def _by_labels(self, modality: str, logits: Tensor) -> Tensor:
+        probs, (powers, most) = self.probs(logits), self._powers()
         series = torch.cat([weight**0.5 * probs**power for power, weight in powers.items()], 1)
         # Normalising would hide how sure a prediction is. Instead, each modality makes up its
         # length in a column that the other leaves at zero.
         slack = series.new_zeros(len(series), 2)
         slack[:, MODALITIES.index(modality)] = (most - series.square().sum(1)).clamp_min(0).sqrt()
-        by_labels = share**0.5 * torch.cat([series, slack], 1)
-        return F.normalize(torch.cat([(1 - share) ** 0.5 * F.normalize(common), by_labels], 1))
+        return torch.cat([series, slack], 1)
 
 
 class ICCA(nn.Module):
@@ -225,7 +328,8 @@ class ICCA(nn.Module):
         self, config: ModelConfig, widths: Widths, label_vectors: Tensor | None = None
     ) -> None:
         super().__init__()
-        self.teacher = Teacher(config, widths, label_vectors)
+        if config.teacher and widths.labels:
+            self.teacher = Teacher(config, widths, label_vectors)
         self.student = Student(config, widths)
 
     def features(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -242,4 +346,6 @@ class ICCA(nn.Module):
         teacher += 8 * config.graph * (config.width + widths.labels) * config.gcn_width
         if phase == "teacher":
             return 6.0 * samples * (teacher + 4 / 3 * config.width**2)
-        return samples * (2.0 * teacher + 6 * sum(p.numel() for p in self.student.parameters()))
+        student = sum(p.numel() for p in self.student.parameters())
+        student += 2 * samples * self.student.sizes[0]
+        return samples * (2.0 * teacher * hasattr(self, "teacher") + 6 * student)

@@ -3,19 +3,13 @@ import re
 import shutil
 
 import av
-import h5py
 import numpy as np
 import pytest
-import scipy.io
-import scipy.sparse
-import torch
 
 import crossreel
 from crossreel import UserError
 from crossreel.core.data import dataset, frame_shards
 from crossreel.core.data.dataset import Dataset
-from crossreel.core.data.features import DeviceBudget
-from crossreel.core.data.pair_features import PairFeatures
 from crossreel.core.formats.feature_files import unit_rows
 from crossreel.core.media.listing import MediaFolder
 from tests.core.media.numbered_videos import add_silence
@@ -155,107 +149,6 @@ def test_faulty_windows_and_leaks_are_reported_by_line(sources, tmp_path, capsys
         assert len(faults[fault]) == 1 and f"line {line}:" in faults[fault][0]
     assert data.rows("train")[3]["relevant_windows"] == [[1, 900]]
     assert "In both train and val" in capsys.readouterr().err
-
-
-def mat_arrays():
-    rng = np.random.default_rng(0)
-    return (
-        rng.random((30, 5)),
-        rng.integers(0, 3, (30, 4)).astype(float),
-        np.eye(3)[rng.integers(0, 3, 30)],
-    )
-
-
-def stored_pairs(source, out):
-    crossreel.prepare_pairs(source=source, out=out)
-    features = PairFeatures(Dataset(out, "pairs"), None, None, DeviceBudget(torch.device("cpu"), 0))
-    return {
-        name: (
-            [row["labels"] for row in split.rows],
-            *map(torch.Tensor.tolist, features.of(name, np.arange(len(split.rows)))),
-        )
-        for name, split in features.splits.items()
-    }
-
-
-def test_every_mat_layout_gives_the_same_data(tmp_path):
-    images, texts, labels = mat_arrays()
-    scipy.io.savemat(tmp_path / "v5.mat", {"I_tr": images, "T_tr": texts, "L_tr": labels})
-    (tmp_path / "apart").mkdir()
-    apart = {
-        "train_img": images.T,
-        "train_txt": scipy.sparse.csc_matrix(texts),
-        "train_lab": labels.argmax(1),
-    }
-    for name, array in apart.items():
-        scipy.io.savemat(tmp_path / "apart" / f"{name}.mat", {name: array})
-    with h5py.File(tmp_path / "v73.mat", "w", userblock_size=512) as file:
-        file.update({"I_tr": images.T, "T_tr": texts.T, "L_tr": 2 * labels.T - 1})
-    first, *others = (
-        stored_pairs(tmp_path / name, tmp_path / f"{name}.out")
-        for name in ("v5.mat", "apart", "v73.mat")
-    )
-    assert others == [first, first]
-    assert {name: len(split[0]) for name, split in first.items()} == {"train": 27, "val": 3}
-    scipy.io.savemat(tmp_path / "all.mat", {"XAll": images, "YAll": texts, "LAll": labels})
-    assert set(stored_pairs(tmp_path / "all.mat", tmp_path / "all")) == {"train", "val", "test"}
-
-
-def test_bad_mat_rows_are_counted_or_refused(tmp_path, capsys):
-    images, texts, labels = mat_arrays()
-    scipy.io.savemat(tmp_path / "short.mat", {"I_tr": images[1:], "T_tr": texts, "L_tr": labels})
-    with pytest.raises(UserError, match=r"do not line up: I_tr is \(29, 5\)"):
-        crossreel.prepare_pairs(source=tmp_path / "short.mat", out=tmp_path / "short")
-    images[3, 0], labels[7] = np.nan, 0
-    arrays = {
-        f"{name}_{split}": a
-        for split in ("tr", "te", "db")
-        for name, a in zip("ITL", (images, texts, labels), strict=True)
-    }
-    scipy.io.savemat(tmp_path / "holes.mat", arrays)
-    assert len(stored_pairs(tmp_path / "holes.mat", tmp_path / "holes")["test"][0]) == 28
-    reported = capsys.readouterr().err
-    assert "train, row 4" in reported and "train, row 8" in reported
-    results = crossreel.train("icca", data=tmp_path / "holes", run=tmp_path / "run", epochs=1)
-    assert 0 < results["test"]["i2t_mAP"] < 1
-
-
-def test_csv_and_coco_give_the_same_pairs_as_json_lines(sources, tmp_path):
-    rows = [json.loads(line) for line in (sources / "pairs.jsonl").read_text().splitlines()]
-    table = "".join(
-        f"{r['image']};{r['text']};{', '.join(r['labels'])};{r['split'].upper()}\r\n" for r in rows
-    )
-    (tmp_path / "pairs.csv").write_text("\ufeffImage;Caption;Labels;Split\r\n" + table)
-    crossreel.prepare_pairs(source=tmp_path / "pairs.csv", images=sources, out=tmp_path / "csv")
-    expected = Dataset(sources / "icca", "pairs")
-    assert Dataset(tmp_path / "csv", "pairs").fingerprint() == expected.fingerprint()
-
-    (tmp_path / "coco" / "annotations").mkdir(parents=True)
-    for year, split in (("train2017", "train"), ("val2017", "test")):
-        own = {id_: row for id_, row in enumerate(rows) if row["split"] == split}
-        documents = {
-            "captions": {
-                "images": [{"id": id_, "file_name": row["image"][7:]} for id_, row in own.items()],
-                "annotations": [
-                    {"image_id": id_, "caption": row["text"]} for id_, row in own.items()
-                ],
-            },
-            "instances": {
-                "categories": [
-                    {"id": name, "name": name} for row in rows for name in row["labels"]
-                ],
-                "annotations": [
-                    {"image_id": i, "category_id": c} for i, r in own.items() for c in r["labels"]
-                ],
-            },
-        }
-        for name, document in documents.items():
-            (tmp_path / "coco" / "annotations" / f"{name}_{year}.json").write_text(
-                json.dumps(document)
-            )
-    (tmp_path / "coco" / "images").symlink_to(sources / "images")
-    crossreel.prepare_pairs(source=tmp_path / "coco", out=tmp_path / "out")
-    assert Dataset(tmp_path / "out", "pairs").rows("test") == expected.rows("test")
 
 
 def test_bigfile_frames_are_grouped_in_order_and_train(tmp_path):

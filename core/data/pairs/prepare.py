@@ -9,18 +9,19 @@ import numpy as np
 
 from crossreel.core import shards
 from crossreel.core.data import dataset
-from crossreel.core.data.frame_shards import Decoder, content_of, write_frame_shards
+from crossreel.core.data.frame_shards import Decoder, check_skipped, content_of, write_frame_shards
 from crossreel.core.formats import pair_sources
 from crossreel.core.formats.pair_sources import LabelledPair
 from crossreel.core.media.listing import IMAGE_SUFFIXES, MediaFolder
 from crossreel.core.media.sampling import Sampling
+from crossreel.core.runtime import storage
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.progress import say_some
 from crossreel.core.runtime.storage import Location
 from crossreel.core.shards import ShardSet
 
 _ROWS_PER_SAMPLE, _SAMPLES_PER_SHARD = 256, 32
-_MOST_CARVED = 2000
+MOST_CARVED = 2000
 
 
 def prepare_pairs(
@@ -30,55 +31,47 @@ def prepare_pairs(
     frame_size: int,
     max_skipped: float,
     decoder: Decoder,
+    columns: str | None = None,
 ) -> None:
     require(source.exists(), f"{source} does not exist. Check --source.")
     files = sorted(source.iterdir()) if source.is_dir() else [source]
     if mats := [file for file in files if file.suffix.lower() == ".mat"]:
+        require(not columns, f"{mats[0]} has no columns. Drop --columns.")
         return _prepare_features(mats, out)
-    folder = source if source.is_dir() else source.parent
-    if coco := [
-        file for file in pair_sources.coco_caption_files(folder) if source in (folder, file)
-    ]:
-        pairs = list(pair_sources.read_coco(coco))
-        folder = folder.parent if folder.name == "annotations" else folder
-    else:
-        if source.is_dir():
-            files = [file for file in files if file.suffix.lower() in (".jsonl", ".csv", ".tsv")]
-        require(
-            len(files) == 1,
-            f"{source} must hold .mat files, COCO's captions_*.json and instances_*.json, or "
-            "exactly one manifest. Give --source the manifest itself.",
-        )
-        pairs = pair_sources.read_manifest(files[0])
-    pairs, facts = _labelled(pairs, source)
+    pairs, folder = pair_sources.read_pairs(source, columns)
+    require(
+        any(pair.split == "train" for pair in pairs),
+        f"{source} has no training sample. Check its splits.",
+    )
     media, sampling = MediaFolder(images or folder, IMAGE_SUFFIXES), Sampling(None, frame_size)
+    missing: dict[str, str] = {}
     for pair in pairs:
-        pair.image = media.find(pair.image, pair.place)
-    names = sorted({pair.image for pair in pairs})
+        if name := media.lookup(pair.image, pair.place):
+            pair.image = name
+        else:
+            why = f"no file in {media.folder} ({pair.place}).{media.hint(pair.image)}"
+            missing.setdefault(pair.image, why.rstrip("."))
+    names = {pair.image for pair in pairs}
+    check_skipped(missing, len(names), max_skipped)
     with dataset.preparing(out):
         frames = write_frame_shards(
-            out / "frames", media.folder, names, sampling, max_skipped, decoder
+            out / "frames",
+            media.folder,
+            names - {*missing},
+            sampling,
+            max_skipped,
+            decoder,
+            missing,
         )
+        frames.skipped |= missing
         say_some("Images skipped", [f"{name}: {why}" for name, why in frames.skipped.items()])
-        content = content_of(frames, frames.entries)
-        return _finish(out, pairs, frames, content, sampling=asdict(sampling), **facts)
-
-
-def _labelled(pairs: list[LabelledPair], source: Path) -> tuple[list[LabelledPair], dict[str, Any]]:
-    unlabelled = [pair.place for pair in pairs if not pair.labels]
-    say_some("Samples with no label, left out", unlabelled)
-    kept = [pair for pair in pairs if pair.labels]
-    require(
-        any(pair.split == "train" for pair in kept),
-        f"{source} has no training sample with a label. Add labels, or check the splits.",
-    )
-    return kept, {"unlabelled": unlabelled}
+        _finish(out, pairs, frames, content_of(frames, frames.entries), sampling=asdict(sampling))
 
 
 def _carve(pairs: list[LabelledPair], split: str, content: dict[str, str]) -> None:
     train = [pair for pair in pairs if pair.split == "train"]
     held_out = dataset.carve(
-        {p.image: content.get(p.image, p.image) for p in train}, split, _MOST_CARVED
+        {p.image: content[p.image] for p in train if p.image in content}, split, MOST_CARVED
     )
     for pair in train:
         if pair.image in held_out:
@@ -100,7 +93,7 @@ def _finish(
         splits.setdefault(pair.split, []).append(row)
     overlap = dataset.report_overlap(
         {
-            s: {row["image"]: content.get(row["image"], row["image"]) for row in rows}
+            s: {row["image"]: content[row["image"]] for row in rows if row["image"] in content}
             for s, rows in splits.items()
         }
     )
@@ -118,11 +111,8 @@ def _prepare_features(files: list[Path], out: Location) -> None:
             pairs.append(
                 LabelledPair(str(len(pairs)), labels, split, place=f"{part.split}, row {row}")
             )
-    everything = pairs
-    pairs, facts = _labelled(pairs, files[0])
-    if parts[0].split == UNSPLIT:
-        _carve(pairs, "test", {})
     broken: list[int] = []
+    content: dict[str, str] = {}
 
     def blocks() -> Iterator[shards.Sample]:
         first = 0
@@ -135,6 +125,8 @@ def _prepare_features(files: list[Path], out: Location) -> None:
                     )
                 finite = np.isfinite(image).all(1) & np.isfinite(text).all(1)
                 broken.extend((first + np.flatnonzero(~finite)).tolist())
+                for row in np.flatnonzero(finite):
+                    content[str(first + row)] = storage.digest(image[row].tobytes())
                 yield shards.array_sample(str(first), {"image": image, "text": text})
                 first += len(image)
 
@@ -142,7 +134,9 @@ def _prepare_features(files: list[Path], out: Location) -> None:
         stored = shards.write_shards(out / "features", blocks(), _SAMPLES_PER_SHARD)
         say_some(
             "Samples with NaN or infinite features, skipped",
-            [everything[row].place for row in broken],
+            [pairs[row].place for row in broken],
         )
         stored.skipped = {str(row): "its features are not finite" for row in broken}
-        _finish(out, pairs, stored, {}, sampling=None, rows=len(everything), **facts)
+        if parts[0].split == UNSPLIT:
+            _carve(pairs, "test", content)
+        _finish(out, pairs, stored, content, sampling=None, rows=len(pairs))
