@@ -23,8 +23,8 @@ from crossreel.core.data.frame_shards import frame_sample
 from crossreel.core.media import images
 from crossreel.core.media.sampling import Sampling
 from crossreel.core.models.moments import Pair
-from crossreel.core.models.vmrnet.heads import HEADS
-from crossreel.core.models.vmrnet.losses import sample_targets
+from crossreel.core.models.vmrnet.paper.heads import CentreHead
+from crossreel.core.models.vmrnet.paper.losses import sample_targets
 from crossreel.core.runtime import settings
 from crossreel.core.runtime.transfer import move
 from crossreel.core.runtime.world import World
@@ -117,7 +117,7 @@ def first_epoch(task: Any) -> list[Share]:
 
 def vmrnet_sample(task: Any, query: Query) -> dict[str, np.ndarray]:
     (pair,) = map(Pair, task.read_videos([query.video]), task.features.read_queries([query]))
-    targets = sample_targets(HEADS["centre"], query, len(pair), task.duration(query), task.fps)
+    targets = sample_targets(CentreHead(), query, len(pair), task.duration(query), task.fps)
     return {
         "embedding": pair.video["embedding"],
         "tap": pair.video["taps"][:, -1],

@@ -23,9 +23,9 @@ from crossreel.core.models.icca import losses as icca_losses
 from crossreel.core.models.icca import model as icca_model
 from crossreel.core.models.moments import Pair, Widths
 from crossreel.core.models.vmrnet import config as vmrnet_config
-from crossreel.core.models.vmrnet import losses as vmrnet_losses
 from crossreel.core.models.vmrnet.inputs import collate
-from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.models.vmrnet.paper import losses as vmrnet_losses
+from crossreel.core.models.vmrnet.paper.model import PaperNet
 from crossreel.core.runtime import settings
 from crossreel.core.runtime.transfer import move
 from crossreel.core.runtime.world import World
@@ -89,9 +89,11 @@ def _step_rows(
     )
 
 
-def vmrnet_case(bench: Bench, data_set: str) -> tuple[VMRNet, Losses, dict[str, Tensor], list[int]]:
+def vmrnet_case(
+    bench: Bench, data_set: str
+) -> tuple[PaperNet, Losses, dict[str, Tensor], list[int]]:
     config = recipe("vmrnet_qvhighlights", "model", vmrnet_config.ModelConfig)
-    model = VMRNet(config, Widths(512, 768, 512, bank=1)).to(bench.device)
+    model = PaperNet(config, Widths(512, 768, 512, bank=1)).to(bench.device)
     rng, lengths = (
         np.random.default_rng(0),
         sorted(shapes.frame_counts(data_set, 2 if bench.tiny else 32)),

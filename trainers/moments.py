@@ -21,7 +21,15 @@ from crossreel.core.inference.timeline import draw_timeline
 from crossreel.core.metrics import moments
 from crossreel.core.metrics.evaluate import score, submission
 from crossreel.core.models.hubness import bank_rows
-from crossreel.core.models.moments import NO_VIDEO, Example, MomentModel, Pair, Scales, Widths
+from crossreel.core.models.moments import (
+    NO_VIDEO,
+    Decoy,
+    Example,
+    MomentModel,
+    Pair,
+    Scales,
+    Widths,
+)
 from crossreel.core.models.vmrnet.zero_shot import ZeroShot
 from crossreel.core.runtime import settings, storage
 from crossreel.core.runtime.errors import require
@@ -82,10 +90,20 @@ class MomentTask(Task[Config]):
     def bank(self) -> list[Query]:
         return [self.train[row] for row in bank_rows(len(self.train))]
 
+    @cached_property
+    def common_bank(self) -> Tensor:
+        if self.encoders.ready_queries:  # there is no encoder for the common sentences
+            return torch.from_numpy(self.features.embeddings(self.bank)).float()
+        return common_bank(self.encoders)
+
+    @cached_property
+    def _asked(self) -> set[tuple[str, str]]:
+        return {(query.video, query.text) for query in self.train if not query.absent}
+
     def open(self, splits: Sequence[str]) -> None:
         self.queries = {split: self.data.queries(split) for split in splits}
         asked = [query for own in self.queries.values() for query in own]
-        if self.encoders.ready_queries:  # there is no encoder for the common sentences
+        if self.encoders.ready_queries:
             asked += self.bank
         self.features = self.stream_features(asked, with_frames=not self.reads_pixels)
 
@@ -108,7 +126,12 @@ class MomentTask(Task[Config]):
         (text,) = self.features.read_queries(self.train[:1])
         tap = video["taps"].shape[2] if "taps" in video else 0
         self.widths = Widths(
-            video["embedding"].shape[1], tap, text["tokens"].shape[1], len(self.bank)
+            video["embedding"].shape[1],
+            tap,
+            text["tokens"].shape[1],
+            len(self.bank),
+            len(self.common_bank) if self.features.shares_a_space else 0,
+            self.fps,
         )
         self.collator = self.new_model()
 
@@ -152,9 +175,24 @@ class MomentTask(Task[Config]):
         query.windows = query.usable_windows(seconds)
         return slice(first, first + frames), Example(query, frames, seconds, self.fps)
 
+    def _decoy(self, sample: int, epoch: int, example: Example) -> Decoy | None:
+        """None if the few queries that are drawn were all asked of this video too."""
+        rng, video = (
+            np.random.default_rng([self.config.seed, epoch, sample, 1]),
+            example.query.video,
+        )
+        for other in (self.train[row] for row in rng.integers(len(self.train), size=4)):
+            if (video, other.text) not in self._asked:
+                return Decoy(Query(other.qid, other.text, video, absent=True), *example[1:])
+        return None
+
     def load(self, share: Share) -> tuple[Any, Any]:
         step = [self._crop(sample, share.epoch) for sample in share.batch.tolist()]
-        stretches, examples = zip(*(step[at] for at in share.positions_or_stand_in), strict=True)
+        mine, every = [step[at] for at in share.positions_or_stand_in], self.collator.decoy_every
+        for at in (at for at in share.positions.tolist() if every and at % every == 0):
+            if decoy := self._decoy(int(share.batch[at]), share.epoch, step[at][1]):
+                mine.append((step[at][0], decoy))
+        stretches, examples = zip(*mine, strict=True)
         names = [example.query.video for example in examples]
         videos = self.read_videos(names, stretches, share.epoch)
         texts = self.train_texts.read_arrays([self.features.id_of(e.query) for e in examples])
@@ -203,11 +241,7 @@ class MomentTask(Task[Config]):
     def zero_shot(self, split: str) -> Outcome | None:
         if not self.features.shares_a_space:
             return None
-        if self.encoders.ready_queries:
-            bank = torch.from_numpy(self.features.embeddings(self.bank)).float()
-        else:
-            bank = common_bank(self.encoders)
-        return self.outcome(ZeroShot(bank).to(self.world.device), split)
+        return self.outcome(ZeroShot(self.common_bank, self.fps).to(self.world.device), split)
 
     def chance(self, split: str) -> Outcome:
         """The one stretch of every video, in twentieths, that does best on the training split."""

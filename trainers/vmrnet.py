@@ -1,7 +1,8 @@
 """Train VMRNet, which finds the moment of a video that a sentence describes."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,11 +11,15 @@ import torch
 from crossreel.core.data.features import Stretches
 from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.media import images
+from crossreel.core.models.vmrnet.base import Network
 from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig
-from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.models.vmrnet.model import VMRNet, build
 from crossreel.core.runtime.errors import require
 from crossreel.trainers.engine.config import OptimizerConfig
+from crossreel.trainers.engine.task import Phase
 from crossreel.trainers.moments import MomentConfig, MomentTask
+
+_LEAST_STEPS = 400
 
 
 @dataclass
@@ -25,8 +30,9 @@ class VMRNetConfig(MomentConfig):
         stream: Run the image tower in every step, in place of caching its features.
     """
 
+    epochs: int | None = None
     stream: bool = False
-    optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(lr=2e-3))
+    optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(lr=3e-3))
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
 
@@ -34,10 +40,9 @@ class VMRNetConfig(MomentConfig):
 class VMRNetTask(MomentTask[VMRNetConfig]):
     name, config_type, model_type = "vmrnet", VMRNetConfig, VMRNet
     demo_settings: ClassVar[dict[str, Any]] = {
-        "epochs": 12,
-        "optimizer.lr": 3e-3,
-        "model": {"width": 64, "vtemo_width": 64, "heads": 2, "decoder_layers": 1}
-        | {"dropout": 0.0, "video_dropout": 0.0, "text_dropout": 0.0},
+        "epochs": 30,
+        "model": {"width": 64, "members": 1, "dropout": 0.0}
+        | {"video_dropout": 0.0, "text_dropout": 0.0},
     }
 
     @property
@@ -59,7 +64,22 @@ class VMRNetTask(MomentTask[VMRNetConfig]):
         )
         super().prepare()
 
-    def build_model(self) -> VMRNet:
+    def phases(self) -> list[Phase]:
+        """A small set takes more epochs to settle, and a large one can use more. With no shared
+        space there is no rule to start from."""
+        queries = len(self.train)
+        settling = min(math.ceil(_LEAST_STEPS * self.config.batch_size / queries), 40)
+        epochs = max(settling, int(np.clip(queries // 1000, 6, 20)))
+        return [Phase("train", self.config.epochs or epochs * (1 if self.widths.common else 3))]
+
+    def new_model(self) -> Network:
+        config = self.config.model
+        if config.width is None:
+            width = 32 if len(self.train) < 5_000 else 64 if len(self.train) < 40_000 else 128
+            config = replace(config, width=width)
+        return build(config, self.widths)
+
+    def build_model(self) -> Network:
         model = self.new_model()
         if self.reads_pixels:
             model.vision = self.encoder.image_tower(
@@ -67,7 +87,15 @@ class VMRNetTask(MomentTask[VMRNetConfig]):
             )
             if self.config.engine.zero == 3:  # every worker must then call each layer equally often
                 model.frames_per_pass = None
-        if self.config.model.alignment:
+        if isinstance(model, VMRNet):
+            texts = self.features.read_queries(self.bank)
+            tokens = np.concatenate([text["tokens"] for text in texts])
+            model.mean_token[:] = torch.from_numpy(tokens.mean(0, np.float32))
+            queries = np.stack([text["embedding"] for text in texts])
+            model.mean_query[:] = torch.from_numpy(queries.mean(0, np.float32))
+            if self.widths.common:
+                model.bank[:] = self.common_bank
+        elif self.config.model.alignment:
             model.alignment.bank[:] = torch.from_numpy(self.features.embeddings(self.bank))
             numbers = [self.video_numbers[query.video] for query in self.bank]
             model.alignment.bank_videos[:] = torch.tensor(numbers)

@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from crossreel.core.models import blocks
 from crossreel.core.models.vmrnet.config import LossConfig
-from crossreel.core.models.vmrnet.heads import SALIENCY
-from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.models.vmrnet.paper.heads import SALIENCY
+from crossreel.core.models.vmrnet.paper.model import PaperNet
 
 
 def collate(samples: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Tensor]:
@@ -44,7 +44,7 @@ def _attend(
 
 
 class PaddedVMRNet(nn.Module):
-    def __init__(self, model: VMRNet) -> None:
+    def __init__(self, model: PaperNet) -> None:
         super().__init__()
         self.net: Any = copy.deepcopy(model)
         for module in self.net.modules():

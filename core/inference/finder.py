@@ -97,7 +97,7 @@ class Finder:
         assert sampling.fps
         self.device, self.streams = device, StreamFiles(self.encoders, sampling)
         self.predictor = MomentPredictor(
-            self.network or ZeroShot(self.common_bank), sampling.fps, device
+            self.network or ZeroShot(self.common_bank, sampling.fps), sampling.fps, device
         )
 
     @property

@@ -39,6 +39,10 @@ class Widths:
     token: int
     bank: int
     """Training queries kept to tell what a frame would match anyway."""
+    common: int = 0
+    """Everyday sentences that do the same with no training. 0 where no stream shares the
+    queries' space."""
+    fps: float = 1.0
 
 
 class Example(NamedTuple):
@@ -48,6 +52,10 @@ class Example(NamedTuple):
     frames: int
     duration: float
     fps: float
+
+
+class Decoy(Example):
+    """A training video with another video's query, which is taken to be absent."""
 
 
 class Scales(NamedTuple):
@@ -62,6 +70,8 @@ class MomentModel(Model):
     """`forward` takes what `collate` gives: tensors, in any nesting of tuples and dictionaries."""
 
     config_type: ClassVar[type]
+    decoy_every: ClassVar[int] = 0
+    """Asks for a `Decoy` besides one in so many of a step's samples. `Scales` leave them out."""
 
     def __init__(self, config: Any, widths: Widths) -> None:
         super().__init__()

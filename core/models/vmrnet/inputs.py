@@ -10,7 +10,7 @@ from torch import Tensor
 from crossreel.core.models.moments import NO_VIDEO, Pair
 from crossreel.core.models.packing import Segments, bucket, offsets_of, pack, with_filler
 from crossreel.core.models.vmrnet.config import ModelConfig
-from crossreel.core.runtime.transfer import move
+from crossreel.core.models.vmrnet.spans import ladder
 
 
 class Inputs(NamedTuple):
@@ -23,8 +23,13 @@ class Inputs(NamedTuple):
     chunks: Segments
     """The stretches of frames that attend to each other. Each has its own copy of its tokens."""
     tokens: Tensor
-    token_offsets: Tensor
-    mean_tokens: Tensor
+    words: Segments
+    """Which chunk each token belongs to."""
+    span_lengths: Tensor
+
+    @property
+    def mean_tokens(self) -> Tensor:
+        return self.words.mean(self.tokens.float())
 
 
 def collate(pairs: Sequence[Pair], config: ModelConfig, few_shapes: bool = False) -> Inputs:
@@ -36,17 +41,18 @@ def collate(pairs: Sequence[Pair], config: ModelConfig, few_shapes: bool = False
     token_rows = bucket(sum(map(len, tokens)), 1 if few_shapes else 4)
     token_offsets = offsets_of([*map(len, tokens), *[0] * (slots - len(tokens))])
     token_offsets[-1] = token_rows
-    packed_tokens = pack(tokens, token_rows)
-    token_segments = move(Segments.of(token_offsets.diff().numpy()), packed_tokens.device)
+    samples, longest = len(lengths), max(map(len, pairs))
+    if few_shapes:
+        samples, longest = bucket(samples, 1), bucket(longest, 1)
     return Inputs(
         _frames(pairs, sum(lengths), config.vtemo_layers),
-        Segments.of(lengths),
-        torch.tensor([*(pair.video_number for pair in pairs), NO_VIDEO]),
-        pack([pair.text["embedding"][None] for pair in pairs], len(lengths)),
+        Segments.of(lengths + [0] * (samples - len(lengths))),
+        torch.tensor([pair.video_number for pair in pairs] + [NO_VIDEO] * (samples - len(pairs))),
+        pack([pair.text["embedding"][None] for pair in pairs], samples),
         Segments.of(chunk_lengths + [0] * (slots - len(chunk_lengths))),
-        packed_tokens,
-        token_offsets,
-        token_segments.mean(packed_tokens.float()),
+        pack(tokens, token_rows),
+        Segments.of(token_offsets.diff().numpy()),
+        ladder(longest),
     )
 
 

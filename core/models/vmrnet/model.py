@@ -1,214 +1,209 @@
-"""The network: VTEMo, fusion, encoder, decoder and head, over the backbone's alignment."""
+"""The default network: a few small members, each of which learns to correct the zero-shot rule."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crossreel.core.models import blocks
-from crossreel.core.models.blocks import Block, Dropout, Prompt
-from crossreel.core.models.held_out import TRUST_SPEED, is_held_out
-from crossreel.core.models.moments import Example, MomentModel, Pair, Scales, Widths
-from crossreel.core.models.vmrnet import alignment, losses
+from crossreel.core.models.blocks import Dropout, Linear, Prompt
+from crossreel.core.models.moments import Example, Scales, Widths
+from crossreel.core.models.packing import Segments
+from crossreel.core.models.vmrnet import cues, hits, spans
+from crossreel.core.models.vmrnet.base import Network
 from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig
-from crossreel.core.models.vmrnet.decode import decode
-from crossreel.core.models.vmrnet.heads import HEADS, Targets
-from crossreel.core.models.vmrnet.inputs import Inputs, collate
+from crossreel.core.models.vmrnet.inputs import Inputs
+from crossreel.core.models.vmrnet.paper.model import PaperNet
+from crossreel.core.models.vmrnet.paper.version_1 import Version1
+from crossreel.core.models.vmrnet.zero_shot import rule
+from crossreel.core.runtime import settings
 from crossreel.core.types import Prediction
+from crossreel.kernels.prompt_attention import prompt_attention
+
+_DILATIONS = (1, 2, 4, 8)
+_VTEMO_AFTER = 2
+
+
+class MemberLinear(nn.Module):
+    """Each member's own layer, on [members, rows, width], in one matmul."""
+
+    def __init__(self, members: int, inputs: int, outputs: int, scale: float = 1.0) -> None:
+        super().__init__()
+        bound = scale / inputs**0.5
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, rows, self.weight)
+
+
+def _by_member(rows: Tensor, members: int) -> Tensor:
+    return rows.unflatten(1, (members, -1)).transpose(0, 1)
+
+
+def _normed(hidden: Tensor) -> Tensor:
+    return F.layer_norm(hidden, hidden.shape[-1:])
+
+
+def _changes(frames: Tensor, videos: Segments) -> Tensor:
+    """How each frame differs from its video's mean, at one scale for every video and stream."""
+    centred = cues.centre(frames, videos)
+    sizes = videos.mean(centred.detach().norm(dim=1)) + 0.01
+    return centred * videos.spread(8 / sizes)[:, None]
 
 
 class VTEMoLayer(nn.Module):
-    def __init__(self, config: ModelConfig, widths: Widths) -> None:
+    """Frames, with one of the image tower's layers added, attend to each other and to the query.
+    Each member is one head."""
+
+    def __init__(self, config: ModelConfig, widths: Widths, width: int) -> None:
         super().__init__()
-        width = config.vtemo_width
-        self.project = nn.Linear(widths.tap or widths.embedding, width)
-        self.attention = blocks.Attention(width, config.heads, config.dropout)
-        self.norm = nn.LayerNorm(width)
-        self.feed_forward = blocks.feed_forward(width, config.dropout)
+        self.members, wide = config.members, config.members * width
+        self.project_tap = Linear(widths.tap, wide, bias=False) if widths.tap else None
+        self.project_prompt = None if config.prompt == "none" else Linear(widths.token, 2 * wide)
+        self.query_key_value = MemberLinear(config.members, width, 3 * width)
+        self.out = MemberLinear(config.members, width, width, scale=0.3)
 
     def forward(
-        self, tap: Tensor, below: Tensor | None, positions: Tensor, offsets: Tensor, prompt: Prompt
+        self, hidden: Tensor, tap: Tensor | None, shown: Tensor, offsets: Tensor, prompt: Prompt
     ) -> Tensor:
-        frames = self.project(tap) if below is None else self.project(tap) + below
-        placed = frames + positions.to(frames.dtype)
-        frames = self.norm(frames + self.attention(placed, offsets, (placed, frames), prompt))
-        return frames + self.feed_forward(frames)
+        if self.project_tap is not None:
+            hidden = hidden + 0.2 * shown * _by_member(self.project_tap(tap), self.members)
+        query, key, value = self.query_key_value(_normed(hidden)).transpose(0, 1).chunk(3, 2)
+        prompts = None
+        if self.project_prompt is not None:
+            prompts = (
+                self.project_prompt(prompt.tokens).unflatten(1, (2, self.members, -1)).unbind(1)
+            )
+        attended = prompt_attention(query, offsets, (key, value), prompt.offsets, prompts)
+        return self.out(attended.transpose(0, 1))
 
 
-class VTEMo(nn.Module):
-    """The side branch that adds time to the image tower's layers, guided by the query."""
+class VMRNet(Network):
+    kind = "vmrnet"
+    decoy_every = spans.DECOY_EVERY
+    bank: Tensor
+    mean_query: Tensor
+    mean_token: Tensor
+    reaches: Tensor
 
     def __init__(self, config: ModelConfig, widths: Widths) -> None:
-        super().__init__()
-        self.config = config
-        prompted = config.prompt != "none"
-        self.project_prompt = nn.Linear(widths.token, config.vtemo_width) if prompted else None
-        self.layers = nn.ModuleList(VTEMoLayer(config, widths) for _ in range(config.vtemo_layers))
-        self.out = nn.Sequential(
-            nn.Linear(config.vtemo_width, config.width), nn.LayerNorm(config.width)
+        super().__init__(config, widths)
+        members, width = config.members, config.width or 32
+        query_width = widths.embedding if widths.common else widths.token
+        self.register_buffer("bank", torch.zeros(max(widths.common, 1), widths.embedding))
+        self.register_buffer("mean_query", torch.zeros(widths.embedding))
+        self.register_buffer("mean_token", torch.zeros(widths.token))
+        reaches = torch.tensor(_DILATIONS)[:, None] * torch.tensor([-1, 0, 1])
+        self.register_buffer("reaches", cues.frames_a_second(widths.fps) * reaches, False)
+
+        self.embed_cues = Linear(cues.WIDTH, members * width, bias=False)
+        self.embed_frames = Linear(widths.embedding, members * width, bias=False)
+        self.embed_query = Linear(query_width, 2 * members * width)
+        self.convolutions = nn.ModuleList(
+            MemberLinear(members, 3 * width, width) for _ in _DILATIONS
+        )
+        self.vtemo = nn.ModuleList(
+            VTEMoLayer(config, widths, width) for _ in range(config.vtemo_layers)
+        )
+        self.out = MemberLinear(members, width, len(spans.Votes._fields), scale=0)
+        self.dropout = Dropout(config.dropout)
+        self.drop_video, self.drop_text = (
+            Dropout(config.video_dropout),
+            Dropout(config.text_dropout),
         )
 
-    def forward(self, taps: Tensor, inputs: Inputs) -> Tensor:
-        prompt, offsets = None, inputs.chunks.offsets
-        if self.project_prompt is not None and self.config.prompt == "tokens":
-            prompt = Prompt(self.project_prompt(inputs.tokens.float()), inputs.token_offsets)
-        elif self.project_prompt is not None:
-            one_each = torch.arange(len(offsets), dtype=torch.int32, device=offsets.device)
-            prompt = Prompt(self.project_prompt(inputs.mean_tokens), one_each)
-        positions = blocks.sinusoids(inputs.chunks.before, self.config.vtemo_width)
-        frames = None
-        for number, layer in enumerate(self.layers, -len(self.layers)):
-            frames = layer(taps[:, number], frames, positions, offsets, prompt)
-        return self.out(frames)
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Any:
+        return build(settings.from_dict(ModelConfig, config["model"]), Widths(**config["widths"]))
 
+    def forward(self, inputs: Inputs) -> spans.Outputs:
+        embedding, taps = self.features(inputs.frames)
+        found = cues.read(embedding, inputs.texts, inputs.videos, self.bank, self.widths.fps)
+        hidden = self._read(embedding, taps, found.stacked(), inputs)
+        with torch.autocast(hidden.device.type, enabled=False):
+            votes = spans.Votes(*rule(found) + self.out(hidden).permute(2, 0, 1))
+        votes = votes._replace(inside=0.2 * votes.inside)  # a sum would learn too fast
+        return spans.score(votes, inputs.videos, inputs.span_lengths, self.widths.fps)
 
-class Outputs(NamedTuple):
-    """[frames, channels of the head]."""
+    def _read(self, embedding: Tensor, taps: Tensor | None, cued: Tensor, inputs: Inputs) -> Tensor:
+        videos, chunks, members = inputs.videos, inputs.chunks, self.config.members
+        words = F.normalize(inputs.mean_tokens - self.mean_token)
+        if self.widths.common:
+            query, samples = F.normalize(inputs.texts - self.mean_query), videos
+        else:
+            query, samples = words, chunks
+        gate, bias = samples.spread(self.embed_query(self.drop_text(8 * query))).chunk(2, 1)
+        # What frames show is soon memorised. So a member is often given none of it for a whole
+        # sample, and must learn from the cues too.
+        shown = embedding.new_ones(len(videos.offsets) - 1, members)
+        shown = videos.spread(self.drop_video(shown) if self.widths.common else shown).T[..., None]
+        content = self.embed_frames(self.drop_video(_changes(embedding, videos))) * gate
+        hidden = _by_member(self.embed_cues(cued).float().add(bias, alpha=0.5), members)
+        hidden = hidden.addcmul(self.dropout(_by_member(content, members)), shown, value=0.5)
 
-    final: Tensor
-    aligned: Tensor | None
-    """From the alignment cues alone, which have a loss of their own."""
+        reaches = self.reaches[:, None]
+        exists = (reaches >= -videos.before[:, None]) & (reaches <= videos.after[:, None])
+        rows = torch.arange(len(embedding), device=words.device)[:, None] + reaches * exists
+        for number, convolution in enumerate(self.convolutions):
+            if number == _VTEMO_AFTER:
+                hidden = self._attend(hidden, taps, shown, words, inputs)
+            neighbours = _normed(hidden).index_select(1, rows[number].flatten())
+            neighbours = neighbours * exists[number].view(-1, 1)
+            mixed = convolution(neighbours.view(members, len(embedding), -1))
+            hidden = hidden + self.dropout(F.gelu(mixed))
+        return hidden
 
-
-class VMRNet(MomentModel):
-    """With `alignment`, the paper's network learns a correction to what the cues predict, and
-    held-out videos teach how far to trust that correction."""
-
-    kind, config_type = "vmrnet", ModelConfig
-    frames_per_pass: int | None = 64
-    """How many frames the image tower takes at a time; None for all."""
-
-    def __init__(
-        self, config: ModelConfig, widths: Widths, vision: nn.Module | None = None
-    ) -> None:
-        super().__init__(config, widths)
-        self.vision = vision
-        self.head = HEADS[config.head]
-        width, channels = config.width, len(self.head.initial_bias)
-
-        def block() -> Block:
-            return Block(width, config.heads, config.dropout)
-
-        def embed(inputs: int, dropout: float) -> nn.Module:
-            return nn.Sequential(Dropout(dropout), nn.Linear(inputs, width), nn.LayerNorm(width))
-
-        self.vtemo = VTEMo(config, widths) if config.vtemo_layers else None
-        fused = widths.embedding + (width if self.vtemo else 0)
-        self.embed_frames = embed(fused, config.video_dropout)
-        self.embed_tokens = embed(widths.token, config.text_dropout)
-        self.fusion, self.encoder = block(), block()
-        self.decoder = nn.ModuleList(block() for _ in range(config.decoder_layers))
-        self.memory_norm, self.final_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.out = nn.Linear(width, channels)
-        if config.motion:
-            self.embed_change = embed(widths.embedding, config.video_dropout)
-            self.convolutions = blocks.TemporalConvolutions(width, (1, 2, 4, 8, 16), config.dropout)
-        if config.gating:
-            self.gate = embed(widths.token, config.text_dropout)
-        if config.alignment:
-            self.alignment = alignment.Alignment(
-                widths.bank, widths.embedding, self.head, config.dropout
+    def _attend(
+        self, hidden: Tensor, taps: Tensor | None, shown: Tensor, words: Tensor, inputs: Inputs
+    ) -> Tensor:
+        offsets = inputs.chunks.offsets
+        prompt = Prompt(words, torch.arange(len(offsets), dtype=torch.int32, device=words.device))
+        if self.config.prompt == "tokens":
+            prompt = Prompt(F.normalize(inputs.tokens - self.mean_token), inputs.words.offsets)
+        prompt = prompt._replace(tokens=self.drop_text(4 * prompt.tokens))
+        for number, layer in enumerate(self.vtemo, -len(self.vtemo)):
+            tap = (
+                None if taps is None else self.drop_video(_changes(taps[:, number], inputs.videos))
             )
-            self.embed_cues = nn.Linear(alignment.WIDTH, width)
-            self.trust = nn.Parameter(torch.zeros(channels))
-            blocks.zeroed(self.out)
-        first = self.alignment.out if config.alignment else self.out
-        first.bias.data = torch.tensor(self.head.initial_bias)
+            hidden = hidden + self.dropout(layer(hidden, tap, shown, offsets, prompt))
+        return hidden
 
-    @property
-    def taps_read(self) -> int:
-        return self.config.vtemo_layers
+    def targets(self, inputs: Inputs, examples: Sequence[Example], scales: Scales) -> spans.Targets:
+        return spans.targets(inputs.videos, examples, scales)
 
-    def collate(self, pairs: Sequence[Pair], few_shapes: bool = False) -> Inputs:
-        return collate(pairs, self.config, few_shapes)
-
-    def targets(self, inputs: Inputs, examples: Sequence[Example], scales: Scales) -> Targets:
-        samples = [losses.sample_targets(self.head, *example) for example in examples]
-        rows = len(inputs.videos.owner)
-        return losses.collate_targets(samples, rows, scales.per_moment, scales.per_frame)
-
-    def losses(self, inputs: Inputs, targets: Targets, weights: LossConfig) -> dict[str, Tensor]:
-        final, aligned = self(inputs)
-        return losses.losses(self.head, final, aligned, inputs, targets, weights)
+    def losses(
+        self, inputs: Inputs, targets: spans.Targets, weights: LossConfig
+    ) -> dict[str, Tensor]:
+        return spans.losses(self(inputs), inputs.videos, targets, weights)
 
     def decode(
-        self, outputs: Outputs, inputs: Inputs, durations: Sequence[float], fps: float, top: int
+        self,
+        outputs: spans.Outputs,
+        inputs: Inputs,
+        durations: Sequence[float],
+        fps: float,
+        top: int,
     ) -> list[Prediction]:
-        return decode(outputs.final, inputs.videos, durations, fps, self.config, top)
-
-    def forward(self, inputs: Inputs) -> Outputs:
-        embedding, taps = self._features(inputs.frames)
-        if not self.config.alignment:
-            return Outputs(self._read(embedding, taps, inputs, None), None)
-        hidden, aligned = self.alignment(embedding, inputs)
-        correction = self._read(embedding, taps, inputs, self.embed_cues(hidden.detach()))
-        trust = (TRUST_SPEED * self.trust).sigmoid()
-        if self.training:
-            held_out = is_held_out(inputs.video_numbers)[inputs.videos.owner, None]
-            correction = torch.where(held_out, trust * correction.detach(), correction)
-        else:
-            correction = trust * correction
-        return Outputs(aligned.detach() + correction, aligned)
-
-    def _features(self, frames: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        if "pixels" in frames:
-            return self._from_pixels(frames)
-        embedding = frames["embedding"].float()
-        if "taps" in frames:
-            return embedding, frames["taps"].float()
-        standardised = embedding[:, None] * self.widths.embedding**0.5  # VTEMo reads the streams
-        return embedding, standardised.expand(-1, self.config.vtemo_layers, -1)
-
-    # The tower's packed weights cannot be traced. Unlike the public name, this imports nothing.
-    @torch._disable_dynamo
-    def _from_pixels(self, frames: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        assert self.vision is not None
-        passes = frames["pixels"].split(self.frames_per_pass or len(frames["pixels"]))
-        parts = zip(*map(self.vision, passes), strict=True)
-        embedding, taps = (torch.cat(part).index_select(0, frames["source"]) for part in parts)
-        return embedding, taps
-
-    def _read(self, embedding: Tensor, taps: Tensor, inputs: Inputs, cues: Tensor | None) -> Tensor:
-        """The paper's network."""
-        offsets, videos = inputs.chunks.offsets, inputs.videos
-        spatial = embedding * self.widths.embedding**0.5  # unit variance, as VTEMo's output has
-        parts = [spatial] if self.vtemo is None else [spatial, self.vtemo(taps, inputs)]
-        frames = self.embed_frames(torch.cat(parts, 1)).float()
-        if self.config.motion:
-            change = videos.shift(spatial, -1) - videos.shift(spatial, 1)
-            interior = (videos.before > 0) & (videos.after > 0)
-            frames = frames + self.embed_change(change * interior[:, None])
-        if self.config.gating:
-            frames = frames * inputs.chunks.spread(1 + self.gate(inputs.mean_tokens))
-        if cues is not None:
-            frames = frames + cues
-        query = Prompt(self.embed_tokens(inputs.tokens.float()), inputs.token_offsets)
-        positions = blocks.sinusoids(inputs.chunks.before, self.config.width)
-
-        fused = self.fusion(frames, positions, offsets)
-        frames = self.encoder(fused, positions, offsets, prompt=query)
-        if self.config.motion:
-            frames = self.convolutions(frames, videos)
-        memory = self.memory_norm(fused)
-        placed_memory, memory = map(blocks.for_matmul, (memory + positions, memory))
-        for block in self.decoder:
-            frames = block(frames, positions, offsets, memory=(placed_memory, memory))
-        with torch.autocast(frames.device.type, enabled=False):  # bf16 cannot hold a long width
-            return self.out(self.final_norm(frames))
+        return hits.decode(outputs, inputs.videos, durations, fps, top)
 
     def flops(self, frames: Tensor) -> float:
-        """Forward and backward, for videos of these lengths. The few query tokens are left out."""
-        config = self.config
+        """Forward and backward, with the decoys. The queries' own layers are left out."""
         per_frame = sum(
             weight.numel()
             for name, weight in self.named_parameters()
-            if weight.ndim == 2
-            and not name.startswith(("vision", "embed_tokens", "gate", "vtemo.project_prompt"))
-            and not name.startswith(("encoder.attention.key", "encoder.attention.value"))
+            if name.endswith("weight")
+            and not any(part in name for part in ("vision", "embed_query", "project_prompt"))
         )
-        attended = (
-            config.vtemo_layers * config.vtemo_width + (1 + config.decoder_layers) * config.width
-        )
-        pairs = (frames * frames.clamp_max(config.context)).sum()
-        return float(6 * per_frame * frames.sum() + 12 * attended * pairs)
+        attended = self.config.vtemo_layers * self.embed_cues.out_features
+        pairs = (frames * frames.clamp_max(self.config.context)).sum()
+        own = (6 * per_frame + 2 * self.bank.numel()) * frames.sum() + 12 * attended * pairs
+        return float(own) * (1 + 1 / self.decoy_every)
+
+
+def build(config: ModelConfig, widths: Widths) -> Network:
+    if config.head == "spans":
+        return VMRNet(config, widths)
+    is_plain = config.head == "centre" and not config.has_version_1_parts
+    return (PaperNet if is_plain else Version1)(config, widths)

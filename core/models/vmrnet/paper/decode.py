@@ -8,8 +8,9 @@ from torch import Tensor
 from crossreel.core.metrics.moments import iou
 from crossreel.core.models.packing import Segments
 from crossreel.core.models.vmrnet.config import ModelConfig
-from crossreel.core.models.vmrnet.heads import HEADS, SALIENCY, SCORE
-from crossreel.core.types import SALIENCY_CLIP_SECONDS, Prediction
+from crossreel.core.models.vmrnet.paper.heads import SALIENCY, SCORE, Head
+from crossreel.core.models.vmrnet.saliency import by_rated_clip
+from crossreel.core.types import Prediction
 
 _SHORTEST_CLIPS = 0.1
 
@@ -29,6 +30,7 @@ def soft_nms(
 
 
 def decode(
+    head: Head,
     outputs: Tensor,
     videos: Segments,
     durations: Sequence[float],
@@ -42,7 +44,7 @@ def decode(
     is_frame = np.arange(lengths.max()) < lengths[:, None]
     probs = outputs[:rows].double().sigmoid().cpu().numpy()
     windows, scores = np.zeros((*is_frame.shape, 2)), np.full(is_frame.shape, -1.0)
-    windows[is_frame] = HEADS[config.head].windows(outputs, videos)[:rows].cpu().numpy() / fps
+    windows[is_frame] = head.windows(outputs, videos)[:rows].cpu().numpy() / fps
     scores[is_frame] = probs[:, SCORE]
     ends, shortest = np.array(durations)[:, None], _SHORTEST_CLIPS / fps
     windows[..., 0] = windows[..., 0].clip(0, np.maximum(ends - shortest, 0))
@@ -54,13 +56,5 @@ def decode(
     for sample, duration in enumerate(durations):
         saliency = probs[offsets[sample] : offsets[sample + 1], SALIENCY]
         found = ranked[sample][ranked[sample, :, 2] >= 0].round(6)
-        predictions.append(Prediction(found.tolist(), _by_rated_clip(saliency, duration, fps)))
+        predictions.append(Prediction(found.tolist(), by_rated_clip(saliency, duration, fps)))
     return predictions
-
-
-def _by_rated_clip(saliency: np.ndarray, duration: float, fps: float) -> list[float]:
-    """The mean over each 2-second clip, as the highlight protocol rates those at any frame rate."""
-    clips = max(1, int(duration / SALIENCY_CLIP_SECONDS + 0.25))
-    edges = np.minimum(np.arange(clips + 1) * SALIENCY_CLIP_SECONDS * fps, len(saliency))
-    running = np.interp(edges, np.arange(len(saliency) + 1), np.append(0, saliency.cumsum()))
-    return (np.diff(running) / np.maximum(np.diff(edges), 1e-9)).round(6).tolist()

@@ -1,4 +1,4 @@
-"""VMRNet's targets and loss."""
+"""The paper's targets and loss."""
 
 from collections.abc import Sequence
 
@@ -9,27 +9,17 @@ from torch import Tensor
 
 from crossreel.core.models.packing import pack
 from crossreel.core.models.vmrnet.config import LossConfig
-from crossreel.core.models.vmrnet.heads import SALIENCY, Head, Targets
 from crossreel.core.models.vmrnet.inputs import Inputs
-from crossreel.core.types import SALIENCY_CLIP_SECONDS, Query
-
-_TOP_RATING = 4
+from crossreel.core.models.vmrnet.paper.heads import SALIENCY, Head, Targets
+from crossreel.core.models.vmrnet.saliency import by_frame
+from crossreel.core.types import Query
 
 
 def sample_targets(
     head: Head, query: Query, frames: int, duration: float, fps: float
 ) -> dict[str, np.ndarray]:
     windows = [(start * fps, end * fps) for start, end in query.usable_windows(duration)]
-    centres = np.arange(frames) + 0.5
-    saliency = np.zeros(frames, np.float32)
-    if query.saliency:
-        rated = {clip: sum(row) / (_TOP_RATING * len(row)) for clip, row in query.saliency.items()}
-        clips = (centres / fps / SALIENCY_CLIP_SECONDS).astype(int).tolist()
-        saliency[:] = np.clip([rated.get(clip, 0.0) for clip in clips], 0, 1)
-    else:
-        for start, end in windows:
-            saliency[(centres >= start) & (centres < end)] = 1
-    return head.targets(windows, frames) | {"saliency": saliency}
+    return head.targets(windows, frames) | {"saliency": by_frame(query, frames, duration, fps)}
 
 
 def collate_targets(
@@ -53,8 +43,8 @@ def losses(
     weights: LossConfig,
 ) -> dict[str, Tensor]:
     def terms(outputs: Tensor) -> dict[str, Tensor]:
-        by_frame = head.losses(outputs, targets, inputs.videos)
-        sums = {name: (loss * targets["per_moment"]).sum() for name, loss in by_frame.items()}
+        each = head.losses(outputs, targets, inputs.videos)
+        sums = {name: (loss * targets["per_moment"]).sum() for name, loss in each.items()}
         sums["saliency"] = F.binary_cross_entropy_with_logits(
             outputs[:, SALIENCY], targets["saliency"], targets["per_frame"], reduction="sum"
         )
