@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import combinations, groupby
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 
 from crossreel.core.data.features import Stretches
-from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.data.prepare_videos import Sources, prepare_videos
 from crossreel.core.formats.annotations import read_queries
 from crossreel.core.inference.common_sentences import common_bank
 from crossreel.core.inference.moment_predictor import MomentPredictor
-from crossreel.core.inference.timeline import draw_timeline
 from crossreel.core.metrics import moments
-from crossreel.core.metrics.evaluate import score, submission
+from crossreel.core.metrics.evaluate import score
 from crossreel.core.models.hubness import bank_rows
 from crossreel.core.models.moments import (
     NO_VIDEO,
@@ -31,16 +29,15 @@ from crossreel.core.models.moments import (
     Widths,
 )
 from crossreel.core.models.vmrnet.zero_shot import ZeroShot
-from crossreel.core.runtime import settings, storage
+from crossreel.core.runtime import settings
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.storage import Location
 from crossreel.core.types import MISS, SALIENCY_CLIP_SECONDS, Outcome, Prediction, Query, Share
 from crossreel.trainers import generated_videos
 from crossreel.trainers.engine.config import RunConfig
-from crossreel.trainers.engine.report import Card, Findings, picture
 from crossreel.trainers.engine.task import Task
-
-_EXAMPLES = 5
+from crossreel.trainers.reports.findings import Findings
+from crossreel.trainers.reports.mistakes.moments import MomentReview
 
 
 @dataclass
@@ -264,34 +261,9 @@ class MomentTask(Task[Config]):
         return {"model": asdict(self.collator.config), "widths": asdict(self.widths)}
 
     def finish(self, model: MomentModel, run: Location) -> Findings:
-        findings = super().finish(model, run)
-        for split in [split for split in self.data.splits if split != "train"]:
-            queries, predictions = self.queries[split], self.predict(model, split)
-            file = run / f"predictions_{split}.jsonl"
-            self.world.on_leader(
-                partial(storage.write_bytes, file, submission(queries, predictions))
-            )
-            if split == "val" and self.world.is_leader and "frames" in self.data.parts:
-                findings.examples = self._examples(queries, predictions)
-        return findings
-
-    def _examples(
-        self, queries: list[Query], predictions: list[Prediction]
-    ) -> dict[str, list[Card]]:
-        def card(row: int) -> Card:
-            query, found = queries[row], predictions[row]
-            first_three = Prediction(found.windows[:3], found.saliency)
-            jpegs = stored_jpegs(self.data.shards, query.video)
-            drawn = draw_timeline(jpegs, self.duration(query), first_three, query.windows)
-            return Card(query.text, f"{query.video}, IoU {overlaps[row]:.2f}", [picture(drawn)])
-
-        overlaps = {
-            row: moments.iou(np.array(found.windows[:1]), np.array(query.windows)).max()
-            for row, (query, found) in enumerate(zip(queries, predictions, strict=True))
-            if found.windows and query.windows
+        reviews = {
+            split: MomentReview(self.data, queries, self.predict(model, split))
+            for split, queries in self.queries.items()
+            if split != "train"
         }
-        ranked = sorted(overlaps, key=lambda row: -overlaps[row])
-        return {
-            "Best predictions on val": [card(row) for row in ranked[:_EXAMPLES]],
-            "Worst predictions on val": [card(row) for row in ranked[::-1][:_EXAMPLES]],
-        }
+        return self.report_mistakes(run, reviews)

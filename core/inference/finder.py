@@ -4,9 +4,9 @@ import filecmp
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import count, takewhile, zip_longest
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import count, takewhile
 from pathlib import Path
 
 import torch
@@ -30,8 +30,7 @@ from crossreel.core.media.cut import write_clip
 from crossreel.core.media.listing import MediaFolder
 from crossreel.core.media.sampling import Sampling
 from crossreel.core.media.video import read_frames
-from crossreel.core.models.moments import MomentModel
-from crossreel.core.models.vmrnet.inputs import Pair
+from crossreel.core.models.moments import PROBABLE, MomentModel, Pair
 from crossreel.core.models.vmrnet.zero_shot import ZeroShot
 from crossreel.core.runtime import hardware, storage
 from crossreel.core.runtime.errors import UserError, require
@@ -39,6 +38,7 @@ from crossreel.core.runtime.progress import Progress, say_some
 from crossreel.core.types import MISS, Prediction, Query
 
 _MARK = b"Software", b"crossreel timeline"
+_JOINED = "end", "score", "match"
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,18 @@ class Moment:
     """Or "speech"."""
     text: str = ""
     """The words that are said."""
+
+
+def occurrences(moments: Sequence[Moment]) -> list[Moment]:
+    """The probable moments, best first. Those that touch are parts of one, and are joined."""
+    joined: list[Moment] = []
+    for moment in sorted((m for m in moments if m.match >= PROBABLE), key=lambda m: m.start):
+        if joined and moment.start <= joined[-1].end:
+            last = joined.pop()
+            best = {name: max(vars(m)[name] for m in (last, moment)) for name in _JOINED}
+            moment = replace(last, **best)
+        joined.append(moment)
+    return sorted(joined, key=lambda moment: -moment.score)
 
 
 class Finder:
@@ -96,8 +108,11 @@ class Finder:
                 self.encoders = Encoders([spoken], encoder, encoder)
         assert sampling.fps
         self.device, self.streams = device, StreamFiles(self.encoders, sampling)
+        fps = sampling.fps
+        zero_shot = cache(lambda: ZeroShot(self.common_bank, fps))
+        has_bank = not self.encoders.ready_queries
         self.predictor = MomentPredictor(
-            self.network or ZeroShot(self.common_bank, sampling.fps), sampling.fps, device
+            self.network or zero_shot(), fps, device, zero_shot if has_bank else None
         )
 
     @property
@@ -198,13 +213,19 @@ class EncodedVideo:
         pair = Pair(self.features.arrays, self.finder.encode_queries([query])[0])
         return next(self.finder.predictor.predict([(pair, self.features.duration)], top))
 
-    def find(self, query: str, top: int = 5) -> list[Moment]:
-        """The best moments, best first."""
-        found = self.predict(query, top)
-        return [
-            Moment(self.path, start, end, score, match)
-            for (start, end, score), match in zip_longest(found.windows, found.match, fillvalue=0.0)
-        ]
+    def find(self, query: str, top: int = 5, all: bool = False) -> list[Moment]:
+        """The best moments, best first. With `all`, every occurrence that probably matches."""
+        if not all:
+            found = self.predict(query, top)
+            return [
+                Moment(self.path, start, end, score, match)
+                for (start, end, score), match in zip(found.windows, found.match, strict=True)
+            ]
+        for top in (16 * 4**power for power in count()):
+            moments = self.find(query, top)
+            if len(moments) < top or max(m.match for m in moments[top // 2 :]) < PROBABLE:
+                break
+        return occurrences(moments)
 
     def _require_pictures(self, flag: str) -> None:
         is_video = Path(self.path).suffix.lower() not in ARRAY_SUFFIXES | SUBTITLE_SUFFIXES

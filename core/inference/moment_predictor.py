@@ -3,12 +3,13 @@
 Validation, `predict` and `find` all come through here, so they give the same answers.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from crossreel.core.models.moments import MomentModel, Pair
+from crossreel.core.models.vmrnet.zero_shot import ZeroShot
 from crossreel.core.runtime.transfer import move
 from crossreel.core.types import Prediction
 
@@ -21,6 +22,8 @@ class MomentPredictor:
     """It runs in fp32, so that a result does not depend on its batch."""
     fps: float
     device: torch.device
+    zero_shot: Callable[[], ZeroShot] | None = None
+    """Gives the `match` of a model that has none. Without it, that model's score stands in."""
 
     @property
     def network(self) -> MomentModel | None:
@@ -43,4 +46,12 @@ class MomentPredictor:
     def _predict_batch(self, batch: list[tuple[Pair, float]], top: int) -> list[Prediction]:
         pairs, durations = zip(*batch, strict=True)
         inputs = move(self.model.collate(pairs), self.device)
-        return self.model.decode(self.model(inputs), inputs, durations, self.fps, top)
+        predictions = self.model.decode(self.model(inputs), inputs, durations, self.fps, top)
+        for pair, found in zip(pairs, predictions, strict=True):
+            if found.match:
+                continue
+            if self.zero_shot and pair.text["embedding"].any():
+                found.match = self.zero_shot().match_of(pair, found.windows)
+            else:
+                found.match = [min(max(score, 0.0), 1.0) for *_, score in found.windows]
+        return predictions

@@ -11,6 +11,8 @@ from crossreel.core.runtime import settings
 from crossreel.core.types import Prediction, Query
 
 NO_VIDEO = -1
+PROBABLE = 0.5
+"""The least `match` of a hit that probably shows or says what was asked."""
 
 
 @dataclass

@@ -217,10 +217,8 @@ def test_training_starts_from_a_run_on_subtitles(tiny, sources, tmp_path):
         **tiny("vmrnet", tmp_path / "second", init_from=tmp_path / "first", optimizer__lr=1e-9),
     )
     first, second = (SavedModel.open(tmp_path / name).weights for name in ("first", "second"))
-    torch.testing.assert_close(
-        first["fusion.attention.query.weight"], second["fusion.attention.query.weight"]
-    )
-    assert (len(first["alignment.bank"]), len(second["alignment.bank"])) == (2, 40)
+    torch.testing.assert_close(first["embed_frames.weight"], second["embed_frames.weight"])
+    assert not torch.equal(first["mean_query"], second["mean_query"])
     with pytest.raises(UserError, match="another architecture"):
         crossreel.train(
             "vmrnet",

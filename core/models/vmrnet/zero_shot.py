@@ -9,6 +9,7 @@ from crossreel.core.models.moments import MomentModel, Pair, Widths
 from crossreel.core.models.vmrnet import cues, hits, spans
 from crossreel.core.models.vmrnet.config import ModelConfig
 from crossreel.core.models.vmrnet.inputs import Inputs, collate
+from crossreel.core.runtime.transfer import move
 from crossreel.core.types import Prediction
 
 
@@ -47,6 +48,12 @@ class ZeroShot(MomentModel):
         embedding, fps = inputs.frames["embedding"].float(), self.widths.fps
         found = cues.read(embedding, inputs.texts, inputs.videos, self.bank, fps)
         return spans.score(spans.Votes(*rule(found)), inputs.videos, inputs.span_lengths, fps)
+
+    def match_of(self, pair: Pair, windows: Sequence[Sequence[float]]) -> list[float]:
+        """For the windows that another model found."""
+        outputs = self(move(self.collate([pair]), self.bank.device))
+        match = outputs.match[0, : len(pair)].sigmoid().cpu().numpy()
+        return hits.best_within(match, windows, self.widths.fps)
 
     def decode(
         self,
