@@ -46,7 +46,8 @@ def _distinct(logits: np.ndarray, lengths: np.ndarray, fps: float) -> Iterator[l
     count = candidates
     while len(starts):
         spans = np.column_stack([starts[:count], ends[:count]]).astype(np.float32)
-        credit = (2.5 * iou(spans, spans) - 1).clip(0, 1)  # none at an IoU of 0.4, and full at 0.8
+        overlaps = iou(spans, spans)  # most of the credit comes between 0.4 and 0.8
+        credit = 0.75 * (2.5 * overlaps - 1).clip(0, 1) + 0.25 * overlaps
         expected = credit @ np.exp(logits[:count] - logits[0])
         start, end = spans[expected.round(4).argmax()].tolist()
         yield [start, end, expected.max() * math.exp(logits[0])]
