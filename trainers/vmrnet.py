@@ -40,7 +40,7 @@ class VMRNetConfig(MomentConfig):
 class VMRNetTask(MomentTask[VMRNetConfig]):
     name, config_type, model_type = "vmrnet", VMRNetConfig, VMRNet
     demo_settings: ClassVar[dict[str, Any]] = {
-        "epochs": 30,
+        "epochs": 10,
         "model": {"width": 64, "members": 1, "dropout": 0.0}
         | {"video_dropout": 0.0, "text_dropout": 0.0},
     }
