@@ -13,6 +13,8 @@ from crossreel.core.models.vmrnet.spans import Outputs
 from crossreel.core.types import Prediction, frame_range
 
 _CANDIDATES = 128
+_SHARPENING = 1.4
+"""The scores were fitted to blurred targets, and the choice by overlap would blur them again."""
 
 
 def decode(
@@ -39,7 +41,7 @@ def _distinct(logits: np.ndarray, lengths: np.ndarray, fps: float) -> Iterator[l
     overlap the true moment well, which is seldom the likeliest span itself."""
     rows, columns = np.nonzero(np.diff(lengths, prepend=0))
     # Rounded, so that the order of equal spans does not hang on the batch's rounding errors.
-    logits = (logits[rows, columns] - logits.max()).astype(float).round(4)
+    logits = (_SHARPENING * (logits[rows, columns] - logits.max())).astype(float).round(4)
     order, log_sum = np.argsort(-logits, kind="stable"), np.log(np.exp(logits).sum())
     starts, ends = rows[order], (rows + lengths[rows, columns])[order]
     logits, candidates = logits[order] - log_sum, round(_CANDIDATES * np.clip(fps, 1, 4))
