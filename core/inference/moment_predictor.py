@@ -25,10 +25,6 @@ class MomentPredictor:
     zero_shot: Callable[[], ZeroShot] | None = None
     """Gives the `match` of a model that has none. Without it, that model's score stands in."""
 
-    @property
-    def network(self) -> MomentModel | None:
-        return self.model if self.model.saved else None
-
     def predict(self, pairs: Iterable[tuple[Pair, float]], top: int = 10) -> Iterator[Prediction]:
         """Each pair comes with its video's duration."""
         batch: list[tuple[Pair, float]] = []
