@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 
 import torch
+import yaml
 
+from crossreel.cluster import environment
 from crossreel.cluster.launch import launch
 from crossreel.cluster.workers import ClusterConfig, StopRequest
 from crossreel.core.runtime import hardware, storage
-from crossreel.core.runtime.errors import UserError, first_line
+from crossreel.core.runtime.errors import UserError
 from crossreel.core.runtime.storage import Location
 from crossreel.core.runtime.world import World
 from crossreel.kernels import dispatch, gcn, gru, jaccard, prompt_attention
@@ -32,18 +35,34 @@ class Check:
 
 def examine(shared: Location | None) -> list[Check]:
     """`shared` is a folder or URL that all the nodes should be able to write."""
-    checks = [Check("python", True, platform.python_version()), *map(_version, _PACKAGES)]
+    checks = _versions()
     probe = shared and shared / f"doctor-{uuid.uuid4().hex}"
     try:
         if probe:
             storage.write_bytes(probe / "driver", b"")
         config = ClusterConfig(max_failures=0, wait_minutes=2)
-        return checks + launch(partial(_examine_workers, probe), None, config, every_node=True)
+        work = partial(_examine_workers, probe, checks, _nodes_asked_for())
+        return checks + launch(work, None, config, every_node=True)
     except (UserError, RuntimeError) as error:
-        return [*checks, Check("workers and storage", False, first_line(error))]
+        return [*checks, Check("workers and storage", False, str(error))]
     finally:
         if probe and storage.exists(probe):
             storage.remove(probe)
+
+
+def _versions() -> list[Check]:
+    return [Check("python", True, platform.python_version()), *map(_version, _PACKAGES)]
+
+
+def _nodes_asked_for() -> int:
+    """By the file that `ray up` left on the head, counting the nodes that can train."""
+    file = Path.home() / "ray_bootstrap_config.yaml"
+    if not environment.has_ray_cluster() or not file.exists():
+        return 1
+    cluster = yaml.safe_load(file.read_bytes())
+    kinds = cluster.get("available_node_types", {})
+    head_trains = kinds.get(cluster.get("head_node_type"), {}).get("resources", {}).get("CPU") != 0
+    return head_trains + sum(kind.get("min_workers", 0) for kind in kinds.values())
 
 
 def _version(package: str) -> Check:
@@ -55,11 +74,15 @@ def _version(package: str) -> Check:
         )
 
 
-def _examine_workers(probe: Location | None, world: World, stop: StopRequest) -> list[Check]:
+def _examine_workers(
+    probe: Location | None, versions: list[Check], nodes: int, world: World, stop: StopRequest
+) -> list[Check]:
     device = world.device
     name = hardware.name_of(device)
     bf16 = hardware.uses_bf16("auto", device)
     own = [Check("device", True, f"{name} on {socket.gethostname()}, {'bf16' if bf16 else 'fp32'}")]
+    if others := [f"{v.name} {v.detail}" for v in _versions() if v not in versions]:
+        own.append(Check("versions", False, f"unlike the driver's: {', '.join(others)}"))
     for dtype in [torch.float32, torch.bfloat16][: 1 + bf16]:
         own += _kernel_checks(device, dtype)
     if probe:
@@ -76,6 +99,9 @@ def _examine_workers(probe: Location | None, world: World, stop: StopRequest) ->
         for rank, theirs in enumerate(world.gather(own))
         for check in theirs
     ]
+    if world.nodes < nodes:
+        detail = "Wait for them to start, or see `ray monitor FILE` for why they do not"
+        checks.append(Check("nodes", False, f"{world.nodes} of {nodes} have joined. {detail}"))
     if world.size > 1:
         checks.append(_collective(world))
     if world.nodes > 1 and not probe:

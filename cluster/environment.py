@@ -1,18 +1,14 @@
 """What started this process, and what follows from that."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.storage import Location
-
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-# Workers finish their shares of the backbone pass hours apart. A dead peer is noticed at once.
-WAIT_FOR_PEERS = timedelta(hours=24)
 
 
 def under_torchrun() -> bool:
@@ -22,6 +18,14 @@ def under_torchrun() -> bool:
 def has_ray_cluster() -> bool:
     """True in a Ray job too, since Ray gives each job the cluster's address."""
     return bool(os.environ.get("RAY_ADDRESS"))
+
+
+def inside_ray_worker() -> bool:
+    """In a task or an actor, such as a trial of Ray Tune."""
+    ray = sys.modules.get("ray")
+    return bool(
+        ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    )
 
 
 def keep_private_cluster_on_loopback() -> None:

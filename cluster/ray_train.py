@@ -1,36 +1,40 @@
 """Workers through Ray Train. They are restarted after a failure, and resume from RUN."""
 
 import asyncio
-import logging
 import math
 import os
-import re
 import tempfile
 import threading
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import ray
 import torch
+import torch.distributed as dist
 from ray.train import ControllerError, FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend
+from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from crossreel.cluster import ray_session
-from crossreel.cluster.workers import ClusterConfig, StopRequest, Work, current_world
-from crossreel.core.runtime.errors import Stopped, UserError, first_line, require
-from crossreel.core.runtime.progress import say
+from crossreel.cluster import meeting, ray_session
+from crossreel.cluster.workers import ClusterConfig, StopRequest, Work
+from crossreel.core.runtime import process
+from crossreel.core.runtime.errors import Stopped, UserError, require
+from crossreel.core.runtime.progress import logger, say
+from crossreel.kernels import dispatch
 
 _SECONDS_BETWEEN_GROWTH = 10
+_TIME_TO_CONNECT = timedelta(minutes=2)
 _RAY_DEFAULTS = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # then the live nodes are counted again
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # it serves Ray's own checkpoints
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it shows each line twice
 }
-_LOST_PEER = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe|timed out", re.IGNORECASE)
+_FAILED_STARTS = 3  # in a row. One may be a node's death; more are a fault of the set-up.
 
 
 class _Mailbox:
@@ -60,30 +64,37 @@ class _Mailbox:
 
 
 class _NoRendezvous(Backend):
-    """On one machine the workers meet through a file. Ray's usual way opens a port to the network,
-    and PyTorch then asks DNS for the name of each peer."""
+    """The workers meet by themselves. Ray's way fails on hosts whose names resolve to loopback,
+    and opens a port to the network even on one machine."""
 
     share_cuda_visible_devices = True
 
 
-class _OneMachine(TorchConfig):
+class _OwnMeeting(TorchConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _NoRendezvous
 
 
-def _meet(file: str) -> None:
-    context, device = ray.train.get_context(), get_device()
+def _open_store(rank: int, size: int, file: str | None) -> tuple[dist.Store, str]:
+    """Where the workers meet, and its address. On one machine that is a file."""
+    if file:
+        return dist.FileStore(file, size), "127.0.0.1"
+    if rank > 0:
+        head, port = broadcast_from_rank_zero(None)
+        return dist.TCPStore(head, port, size, timeout=_TIME_TO_CONNECT), head
+    head = ray.util.get_node_ip_address()
+    store = dist.TCPStore(head, 0, size, True, _TIME_TO_CONNECT, wait_for_workers=False)
+    broadcast_from_rank_zero((head, store.port))
+    return store, head
+
+
+def _worker(
+    work: Work, config: ClusterConfig, mailbox: Any, meeting_file: str | None, has_gpu: bool
+) -> None:
+    process.tune_for_throughput()
+    context, stop = ray.train.get_context(), StopRequest()
     rank, size = context.get_world_rank(), context.get_world_size()
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    torch.distributed.init_process_group(backend, f"file://{file}", rank=rank, world_size=size)
-
-
-def _worker(work: Work, mailbox: Any, meeting_file: str | None) -> None:
-    if meeting_file:
-        _meet(meeting_file)
-    stop = StopRequest()
 
     def listen() -> None:
         with suppress(ray.exceptions.RayError):
@@ -92,22 +103,33 @@ def _worker(work: Work, mailbox: Any, meeting_file: str | None) -> None:
             ray.get(mailbox.await_stop.remote())
             stop.set()
 
-    if (device := get_device()).type == "cuda":
-        os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes its GPU from this
-    world = current_world(device, ray.get_runtime_context().get_node_id())
-    if world.is_leader:
-        threading.Thread(target=listen, daemon=True).start()
-    try:
-        outcome = work(world, stop)
-    except (UserError, Stopped) as error:
-        outcome = error
-    except Exception as error:
-        if isinstance(error, torch.distributed.DistError) or _LOST_PEER.search(first_line(error)):
-            raise
-        logging.getLogger(__name__).exception("Worker %d failed", world.rank)
-        outcome = RuntimeError(f"Worker {world.rank} failed: {error!r}")
-    if world.is_leader or isinstance(outcome, Exception):
-        ray.get(mailbox.post.remote(outcome))
+    def post(outcome: Any) -> None:
+        if rank == 0 or isinstance(outcome, Exception):
+            ray.get(mailbox.post.remote(outcome))
+
+    with ExitStack() as stack:  # an outcome is posted before leaving makes the others fail
+        try:
+            meeting.check_device()
+            device, node = get_device(), ray.get_runtime_context().get_node_id()
+            require(
+                device.type == "cuda" or not has_gpu,
+                f"Ray gave worker {rank} a GPU that its PyTorch, {torch.__version__}, cannot use. "
+                "Install a CUDA build on every node.",
+            )
+            store, head = _open_store(rank, size, meeting_file)
+            world = stack.enter_context(
+                meeting.joined(store, rank, size, device, config, head, node)
+            )
+            if world.is_leader:
+                threading.Thread(target=listen, daemon=True).start()
+            post(work(world, stop))
+        except Exception as error:
+            if meeting.is_lost_peer(error):
+                raise
+            if not isinstance(error, UserError | Stopped):
+                logger.exception("Worker %d failed", rank)
+                error = RuntimeError(f"Worker {rank} failed: {error!r}")
+            post(error)
 
 
 @dataclass
@@ -151,7 +173,9 @@ def _live_nodes() -> list[dict[str, float]]:
 class _Attempt:
     """One set of workers, from their start until they end or one is lost."""
 
-    def __init__(self, work: Work, pool: _WorkerPool, scratch: str, is_private: bool) -> None:
+    def __init__(
+        self, work: Work, config: ClusterConfig, pool: _WorkerPool, scratch: str, is_private: bool
+    ) -> None:
         self.size, self.ended = pool.size_now(), threading.Event()
         self.failure: Exception | None = None
         mailbox = self.mailbox = (
@@ -159,22 +183,25 @@ class _Attempt:
         )
         name = uuid.uuid4().hex  # Ray silently resumes a name that it has seen
         meeting_file = f"{scratch}/{name}.meeting" if is_private else None
-        threads = str(max(1, int(pool.needs["CPU"])))
+        variables = {"OMP_NUM_THREADS": str(max(1, int(pool.needs["CPU"])))}
+        if setting := os.environ.get(dispatch.SETTING):  # workers do not inherit the driver's
+            variables[dispatch.SETTING] = setting
+        has_gpu = "GPU" in pool.needs
         self._trainer = TorchTrainer(
-            lambda: _worker(work, mailbox, meeting_file),
-            torch_config=_OneMachine() if meeting_file else TorchConfig(),
+            lambda: _worker(work, config, mailbox, meeting_file, has_gpu),
+            torch_config=_OwnMeeting(),
             scaling_config=ScalingConfig(
-                num_workers=self.size, use_gpu="GPU" in pool.needs, resources_per_worker=pool.needs
+                num_workers=self.size, use_gpu=has_gpu, resources_per_worker=pool.needs
             ),
             run_config=RunConfig(
                 name=name,
                 logging_config=LoggingConfig("ERROR"),
                 storage_path=scratch,
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
-                worker_runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}},
+                worker_runtime_env={"env_vars": variables},
             ),
         )
-        say(f"Starting {self.size} {'GPU' if 'GPU' in pool.needs else 'CPU'} worker(s) on Ray.")
+        say(f"Starting {self.size} {'GPU' if has_gpu else 'CPU'} worker(s) on Ray.")
         # Off the main thread, where Ray would take Ctrl-C over and not save.
         threading.Thread(target=self._fit, daemon=True).start()
 
@@ -203,12 +230,47 @@ class _Attempt:
                 self.mailbox.request_stop.remote()
 
 
+@dataclass
+class Failures:
+    """Which failures are worth another attempt."""
+
+    allowed: int
+    count: int = 0
+    failed_starts: int = 0
+
+    def add(self, failure: BaseException | None, had_met: bool) -> None:
+        """Raises, with the cause, if the run should end."""
+        if isinstance(failure, ControllerError):
+            failure = failure.controller_failure
+            kind = type(failure).__name__  # Ray keeps these classes private
+            if kind == "WorkerGroupStartupTimeoutError":
+                return  # too few nodes, for now
+            require(
+                kind == "WorkerGroupStartupFailedError",
+                f"Ray could not start the workers. {kind}: {_summary(failure)}",
+            )
+        causes = getattr(failure, "worker_failures", None) or {0: failure}
+        cause = " ".join(dict.fromkeys(map(_summary, causes.values())))[:1500]
+        self.count, self.failed_starts = self.count + 1, 0 if had_met else self.failed_starts + 1
+        require(self.failed_starts < _FAILED_STARTS, f"The workers cannot start. {cause}")
+        require(self.count <= self.allowed, f"Workers were lost {self.count} time(s). {cause}")
+        say(f"A worker was lost (failure {self.count}; {self.allowed} are allowed). {cause}")
+
+
+def _summary(error: Any) -> str:
+    """Ray wraps the error of a worker that died in its own."""
+    for wrapped in ("health_check_failure", "__cause__"):
+        if not isinstance(error, UserError):
+            error = getattr(error, wrapped, None) or error
+    return " ".join(str(error).split())[-600:]
+
+
 def launch(work: Work, workers: int | None, config: ClusterConfig, every_node: bool) -> Any:
     """Elasticity is handled here. Ray's own resizes with no checkpoint, and after a killed driver
     it keeps the cluster reserved for minutes."""
     for name, value in _RAY_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    stop, failures = StopRequest(), 0
+    stop, failures = StopRequest(), Failures(config.max_failures)
     with (
         ray_session.connected() as is_private,
         tempfile.TemporaryDirectory() as scratch,
@@ -216,7 +278,7 @@ def launch(work: Work, workers: int | None, config: ClusterConfig, every_node: b
     ):
         pool, waiting_since = _WorkerPool.for_cluster(workers, config, every_node), time.monotonic()
         while True:
-            attempt = _Attempt(work, pool, scratch, is_private)
+            attempt = _Attempt(work, config, pool, scratch, is_private)
             stage, outcomes = attempt.watch(pool, stop)
             ray.kill(attempt.mailbox)
             if outcomes and not isinstance(outcomes[0], Exception):
@@ -225,11 +287,8 @@ def launch(work: Work, workers: int | None, config: ClusterConfig, every_node: b
                 raise outcomes[0]
             if stage != "waiting":
                 waiting_since = time.monotonic()
-            if not outcomes and not isinstance(attempt.failure, ControllerError):
-                failures += 1
-                say(f"A worker was lost (failure {failures}; {config.max_failures} are allowed).")
-            if failures > config.max_failures:
-                raise RuntimeError("Too many workers were lost") from attempt.failure
+            if not outcomes:
+                failures.add(attempt.failure, had_met=stage != "waiting")
             require(
                 time.monotonic() - waiting_since < 60 * config.wait_minutes,
                 f"{attempt.size} worker(s) could not start within {config.wait_minutes:g} minutes. "

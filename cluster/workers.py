@@ -1,17 +1,13 @@
 """What a run's workers are given, however they were started."""
 
 import signal
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import torch
-import torch.distributed as dist
-
-from crossreel.cluster import environment
+from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.world import World
 
@@ -25,13 +21,18 @@ class ClusterConfig:
             of several nodes.
         max_failures: Restarts after the death of a worker or a node.
         wait_minutes: How long to wait for enough workers before giving up.
+        silence_seconds: A worker whose node has not answered for this long counts as lost.
         local_cache_gigabytes: Disk that each node may fill with samples from an object store.
     """
 
     min_workers: int | None = None
     max_failures: int = 20
     wait_minutes: float = 20.0
+    silence_seconds: int = 60
     local_cache_gigabytes: float = 20.0
+
+    def __post_init__(self) -> None:
+        require(1 <= self.silence_seconds <= 86_400, "cluster.silence_seconds must be 1 to 86400.")
 
 
 class StopRequest(threading.Event):
@@ -68,13 +69,3 @@ class StopRequest(threading.Event):
 
 
 Work: TypeAlias = Callable[[World, StopRequest], Any]
-
-
-def current_world(device: torch.device, node: str | None = None) -> World:
-    """The world of the process group that this worker has joined."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    if size == 1:
-        return World(device=device)
-    control = dist.new_group(backend="gloo", timeout=environment.WAIT_FOR_PEERS)
-    nodes = World(rank, size, device, control=control).gather(node or socket.gethostname())
-    return World(rank, size, device, len(set(nodes)), control)

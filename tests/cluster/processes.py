@@ -7,25 +7,18 @@ import socket
 import subprocess
 import tempfile
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 import psutil
 
-from tests.helpers import BIN, ROOT, wait_until
-
-HEAD = "127.0.0.2"  # Ray would replace 127.0.0.1 by the address of the machine's network
+from tests.cluster.hosts import HEAD, Network, without_named_interfaces
+from tests.helpers import BIN, wait_until
 
 
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def kill_tree(process):
@@ -38,14 +31,13 @@ def kill_tree(process):
 
 
 class Cluster:
-    """A real Ray head and further nodes, each with one CPU, on loopback."""
+    """A real Ray head and further nodes, each with one CPU, each on a host of its own."""
 
     def __init__(self):
         self.home = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # socket paths must be short
         (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        self.port, self.dashboard, self.nodes = free_port(), free_port(), []
-        self.drivers, self.hosts = [], count(2)
-        self.env = os.environ | {
+        self.network, self.nodes, self.drivers = Network(self.home), [], []
+        self.env = without_named_interfaces(os.environ) | {
             "HOME": str(self.home),
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "RAY_TMPDIR": str(self.home),
@@ -53,37 +45,40 @@ class Cluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
+            "RAY_health_check_period_ms": "1000",
+            "RAY_health_check_timeout_ms": "4000",
             "CUDA_VISIBLE_DEVICES": "",
-            "RAY_ADDRESS": f"{HEAD}:{self.port}",
+            "RAY_ADDRESS": f"{HEAD}:6379",
         }
-        self._start("--head", f"--port={self.port}", f"--dashboard-port={self.dashboard}")
+        self._start(self.network.head, "--head")
 
-    def _start(self, *arguments, prefix=()):
-        log = self.home / f"node{len(self.nodes)}.log"
+    def _start(self, host, *arguments):
+        log = self.home / f"{host.name}.log"
         usual = [
             "--block",
             "--num-cpus=1",
-            f"--node-ip-address=127.0.0.{next(self.hosts)}",
+            f"--node-ip-address={host.address}",
             "--object-store-memory=100000000",
         ]
-        usual += [f"--dashboard-agent-listen-port={free_port()}"]
         with log.open("w") as out:
             node = subprocess.Popen(
-                [*prefix, "ray", "start", *usual, *arguments],
-                cwd=ROOT, env=self.env | {"PYTHONUNBUFFERED": "1"}, stdout=out, stderr=out,
+                [*host.prefix, "ray", "start", *usual, *arguments],
+                env=self.env | {"PYTHONUNBUFFERED": "1"}, stdout=out, stderr=out,
             )  # fmt: skip
         self.nodes.append(node)
         wait_until(lambda: "Ray runtime started" in log.read_text(), process=node)
         return node
 
-    def add_node(self, prefix=()):
-        return self._start(f"--address={HEAD}:{self.port}", prefix=prefix)
+    def add_node(self, set_up="true"):
+        host = self.network.add_host()
+        host.shell(set_up)
+        return self._start(host, f"--address={HEAD}:6379")
 
     def start(self, *command):
         """A driver on the head node."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        self.drivers.append(subprocess.Popen([*map(str, command)], cwd=ROOT, env=self.env, **pipes))
+        command = [*self.network.head.prefix, *map(str, command)]
+        self.drivers.append(subprocess.Popen(command, env=self.env, **pipes))
         return self.drivers[-1]
 
     def run(self, *command, status=0):
@@ -104,6 +99,7 @@ class Cluster:
     def close(self):
         for node in reversed(self.nodes + self.drivers):
             kill_tree(node)
+        self.network.close()
         shutil.rmtree(self.home, ignore_errors=True)
 
 

@@ -1,25 +1,42 @@
-"""Two workers without a cluster, and the cluster files."""
+"""Workers without a Ray cluster, and what is done when they fail."""
 
-import json
 import re
-import shlex
 import shutil
 import subprocess
-from importlib import metadata, resources
-from pathlib import Path
+from contextlib import closing
 
-import jsonschema
 import pytest
-import yaml
+import torch
+from ray.train import ControllerError, WorkerGroupError
+from ray.train.v2._internal import exceptions as rays
 
 import crossreel
+from crossreel import UserError
+from crossreel.cluster.meeting import LostPeer
+from crossreel.cluster.ray_train import Failures
 from crossreel.core.data.dataset import Dataset
-from crossreel.core.runtime import settings
-from crossreel.trainers.engine import script
-from tests.helpers import BIN, ROOT, assert_same_weights, flags, logged, one_thread
+from tests.cluster.hosts import Network, without_named_interfaces
+from tests.cluster.processes import finish, kill_tree
+from tests.helpers import (
+    BIN,
+    ROOT,
+    assert_same_weights,
+    flags,
+    has_checkpoint,
+    logged,
+    one_thread,
+    wait_until,
+)
 
 
-def test_torchrun_on_one_shard_and_fewer_samples_than_workers(tiny, sources, tmp_path):
+@pytest.fixture
+def network(tmp_path):
+    with closing(Network(tmp_path)) as made:
+        yield made
+
+
+def test_torchrun_on_two_hosts_until_their_link_is_cut(network, tiny, sources, tmp_path):
+    """With one shard, and fewer samples than workers."""
     (tmp_path / "one.txt").write_text("train000 1 5##red ball")
     crossreel.prepare_moments(
         videos=sources / "videos",
@@ -35,20 +52,32 @@ def test_torchrun_on_one_shard_and_fewer_samples_than_workers(tiny, sources, tmp
         data=tmp_path / "data",
         features__cache=tmp_path / "cache",
         engine__zero=2,
+        optimizer__schedule="constant",
     )
-    torchrun = [
-        BIN / "torchrun",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        "--master-port=29617",
+    endless = {"epochs": 9999, "checkpoint.every_steps": 2, "checkpoint.keep": 9999}
+    script = [ROOT / "trainers/vmrnet.py", *flags(options | endless), "--cluster.silence_seconds=3"]
+    # On the head itself, its name resolves to 127.0.1.1.
+    torchrun = [BIN / "torchrun", "--nnodes=2", "--master-addr=node1"]
+    nodes = [
+        subprocess.Popen(
+            [*host.prefix, *torchrun, f"--node-rank={rank}", "--", *script],
+            env=without_named_interfaces(one_thread()) | {"CUDA_VISIBLE_DEVICES": ""},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank, host in enumerate([network.head, network.add_host()])
     ]
-    environment = one_thread() | {"CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run(
-        [*torchrun, "--", ROOT / "trainers/vmrnet.py", *flags(options)],
-        env=environment,
-        check=True,
-        timeout=300,
-    )
+    try:
+        wait_until(lambda: has_checkpoint(tmp_path / "two"), process=nodes[0])
+        network.cut(network.hosts[1])
+        for rank, node in enumerate(nodes):
+            assert f"Worker {rank} on node{rank + 1} lost contact" in finish(node, status=1)
+    finally:
+        for node in nodes:
+            kill_tree(node)
+    for later in sorted((tmp_path / "two/checkpoints").glob("step-*"))[1:]:
+        later.unlink()
     crossreel.train("vmrnet", **options | {"run": tmp_path / "one"})
     assert logged(tmp_path / "two")[0]["workers"] == 2
     assert_same_weights(tmp_path / "two", tmp_path / "one")
@@ -87,44 +116,26 @@ def test_a_local_run_contacts_no_outside_address(tiny, trained, tmp_path, worker
     assert_same_weights(tmp_path / "run", trained("vmrnet"))
 
 
-def assert_parses(job):
-    words = shlex.split(job)
-    kind, start = "vmrnet", words.index("--data")
-    assert " ".join(words[:start]) in (
-        "python trainers/vmrnet.py",
-        "python -m crossreel train vmrnet",
-    )
-    config = settings.build(
-        script.task_type(kind).config_type, [("job", script.parse_flags(kind, words[start:]))], ""
-    )
-    assert config.workers is None  # so the job takes every GPU
-    return config
+def test_a_gpu_whose_driver_is_too_old_is_not_taken_for_no_gpu(monkeypatch, tiny, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(UserError, match="driver is too old"):
+        crossreel.train("icca", **tiny("icca", tmp_path))
+    assert any("driver is too old" in check.detail for check in crossreel.doctor() if not check.ok)
 
 
-@pytest.mark.parametrize("name", ["one_machine", "on_premises", "aws", "gcp"])
-def test_launcher_files(name):
-    from ray.scripts.scripts import start
-
-    cluster = yaml.safe_load((ROOT / "cluster" / f"{name}.yaml").read_text())
-    jsonschema.validate(
-        cluster, json.loads((resources.files("ray") / "autoscaler/ray-schema.json").read_text())
-    )
-    assert cluster["auth_mode"] == "token"
-    assert any(
-        "pip install" in line and "crossreel-source" in line for line in cluster["setup_commands"]
-    )
-    assert assert_parses(cluster["metadata"]["job"]).run.startswith(cluster["metadata"]["storage"])
-    for line in (cluster["head_start_ray_commands"][-1], cluster["worker_start_ray_commands"][-1]):
-        assert start.make_context("start", shlex.split(line.partition("ray start")[2])).params
+def test_only_missing_nodes_are_waited_for():
+    failures = Failures(allowed=0)
+    failures.add(ControllerError(rays.WorkerGroupStartupTimeoutError(2)), had_met=False)
+    with pytest.raises(UserError, match="only has a maximum of 8"):
+        too_few = rays.InsufficientClusterResourcesError("the cluster only has a maximum of 8")
+        failures.add(ControllerError(too_few), had_met=False)
 
 
-def test_kuberay_file():
-    job = yaml.safe_load((ROOT / "cluster" / "kuberay.yaml").read_text())
-    jsonschema.validate(
-        job, yaml.safe_load(Path(__file__).with_name("rayjob_schema.yaml").read_text())
-    )
-    assert assert_parses(job["spec"]["entrypoint"]).run.startswith("/shared/")
-    assert (
-        f"crossreel-{metadata.version('crossreel')}-"
-        in yaml.safe_load(job["spec"]["runtimeEnvYAML"])["pip"][0]
-    )
+@pytest.mark.parametrize(("had_met", "attempts"), [(False, 3), (True, 6)])
+def test_workers_that_keep_failing_end_with_their_own_error(had_met, attempts):
+    failures, lost = Failures(allowed=5), WorkerGroupError("", {1: LostPeer("NCCL: no device")})
+    for _ in range(attempts - 1):
+        failures.add(lost, had_met)
+    with pytest.raises(UserError, match="NCCL: no device"):
+        failures.add(lost, had_met)

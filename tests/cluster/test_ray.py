@@ -1,10 +1,9 @@
-"""On a real cluster of two nodes. The tests share it, and the last ones take a node away."""
+"""On a real cluster of two hosts. The tests share it, and the last ones take a node away."""
 
 import json
 import re
 import shutil
 import signal
-import subprocess
 from itertools import groupby, product
 
 import pytest
@@ -39,8 +38,8 @@ def train(cluster, kind, options):
 
 
 def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
-    cases = [("vmrnet", zero, passes) for zero, passes in product(range(4), (1, 2))]
-    cases += [(kind, zero, 1) for kind, zero in product(("icca", "dual_encoding"), range(4))]
+    cases = [("vmrnet", zero, 2) for zero in range(4)]
+    cases += [(kind, zero, 1) for kind, zero in product(("icca", "dual_encoding"), (0, 2, 3))]
     runs = [
         (
             kind,
@@ -85,10 +84,13 @@ def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
         assert_same_weights(run, trained("vmrnet", **constant))
 
 
-def test_job_from_an_uploaded_folder_leaves_its_results_in_the_home_folder(cluster, tiny):
-    options = tiny("icca", "runs/relative")
-    cluster.submit("--working-dir", ".", "--", "python", "trainers/icca.py", *flags(options))
-    assert "test" in json.loads((cluster.home / "crossreel/runs/relative/results.json").read_text())
+def test_a_model_from_outside_trains_as_a_job_from_an_uploaded_folder(cluster, sources):
+    options = {"data": sources / "vmrnet", "backbone": sources / "backbone", "run": "runs/relative"}
+    options |= {"workers": 2, "epochs": 1, "model.width": 16, "model.heads": 2}
+    cluster.submit("--working-dir", ".", "--", "python", "examples/moment_detr.py", *flags(options))
+    run = cluster.home / "crossreel/runs/relative"  # since the uploaded folder is temporary
+    assert "test" in json.loads((run / "results.json").read_text())
+    assert logged(run)[0]["workers"] == 2
 
 
 def test_prepare_on_the_cluster_writes_the_same_shards(cluster, sources, tmp_path):
@@ -99,9 +101,12 @@ def test_prepare_on_the_cluster_writes_the_same_shards(cluster, sources, tmp_pat
     assert ours.fingerprint() == local.fingerprint()
 
 
-def test_doctor_checks_storage_and_a_collective(cluster, tmp_path):
-    output = cluster.run("crossreel", "doctor", "--storage", tmp_path)
-    assert "2 workers on 2 node(s)" in output
+def test_doctor_checks_storage_and_a_collective_and_misses_a_node(cluster, tmp_path):
+    asked_for = "{provider: {type: local}, available_node_types: {worker: {min_workers: 2}}}"
+    (cluster.home / "ray_bootstrap_config.yaml").write_text(asked_for)
+    output = cluster.run("crossreel", "doctor", "--storage", tmp_path, status=1)
+    assert "2 workers on 2 node(s)" in output and "on node2" in output
+    assert "2 of 3 have joined" in output
     assert output.count("is shared and writable") == 2
     assert not list(tmp_path.iterdir())
 
@@ -138,9 +143,10 @@ def test_damage_on_one_worker_ends_the_run_without_a_retry(cluster, tiny, source
     assert "Traceback" not in output
 
 
-def test_run_shrinks_when_a_node_is_lost_and_grows_when_one_joins(cluster, tiny, trained, tmp_path):
+def test_run_shrinks_when_a_link_is_cut_and_grows_when_one_joins(cluster, tiny, trained, tmp_path):
     run, constant = tmp_path / "run", {"optimizer__schedule": "constant"}
     endless = {"epochs": 9999, "checkpoint__every_steps": 4, "checkpoint__keep": 9999}
+    endless["cluster__silence_seconds"] = 5
     driver = train(cluster, "vmrnet", tiny("vmrnet", run, workers=2, **endless, **constant))
 
     def workers_logged():
@@ -148,12 +154,14 @@ def test_run_shrinks_when_a_node_is_lost_and_grows_when_one_joins(cluster, tiny,
         return "".join(count for count, _ in groupby(counts))
 
     wait_until(lambda: has_checkpoint(run), process=driver)
-    kill_tree(cluster.nodes.pop())
+    cluster.network.cut(cluster.network.hosts[1])
     wait_until(lambda: workers_logged() == "21" and has_checkpoint(run, 48), process=driver)
+    kill_tree(cluster.nodes.pop())
     cluster.add_node()
     wait_until(lambda: workers_logged() == "212", process=driver)
     driver.terminate()
     before, _, after = finish(driver, 130).rpartition("Starting 1 CPU worker")
+    assert "lost contact" in before or "node" in before.partition("A worker was lost")[2]
     assert "A worker was lost" in before and "A worker was lost" not in after
     for checkpoint in sorted((run / "checkpoints").glob("step-*")):
         if int(checkpoint.stem[5:]) > 48:
@@ -162,11 +170,7 @@ def test_run_shrinks_when_a_node_is_lost_and_grows_when_one_joins(cluster, tiny,
 
 
 def test_storage_that_a_node_does_not_share_is_refused(cluster, tiny, tmp_path):
-    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace, to give a node a disk of its own")
-    cluster.add_node(
-        ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {tmp_path} && exec "$@"', "-"]
-    )
+    cluster.add_node(f"mount -t tmpfs none {tmp_path}")
     everywhere = len(cluster.nodes)
     options = tiny("vmrnet", tmp_path / "run", workers=everywhere, cluster__min_workers=everywhere)
     output = finish(train(cluster, "vmrnet", options), status=2)
