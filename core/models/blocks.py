@@ -1,6 +1,6 @@
 """Layers that the models share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,7 @@ class Dropout(nn.Dropout):
 
 
 class Linear(nn.Linear):
-    """Takes oneDNN's product for CPU inference, where the rows repay reordering the weights."""
+    """Takes oneDNN's matmul for CPU inference, where the rows repay reordering the weights."""
 
     def forward(self, rows: Tensor) -> Tensor:
         infers = rows.is_cpu and not torch.is_grad_enabled() and not self.training
@@ -45,6 +45,28 @@ class Linear(nn.Linear):
 def for_matmul(rows: Tensor) -> Tensor:
     """Autocast would cast rows, and their gradient, once for each layer that reads them."""
     return rows.to(compute_dtype(rows))
+
+
+class _Unit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        scale = lengths.reciprocal_().nan_to_num_(torch.nan, 0)
+        scaled = rows * scale
+        ctx.save_for_backward(scaled, scale)
+        return scaled
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        scaled, scale = ctx.saved_tensors
+        along = (gradient * scaled).sum(-1, keepdim=True)
+        return torch.addcmul(gradient, scaled, along, value=-1).mul_(scale)
+
+
+def unit(rows: Tensor) -> Tensor:
+    """Rows scaled to unit length, in their own precision and in half of `F.normalize`'s passes."""
+    return _Unit.apply(rows)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

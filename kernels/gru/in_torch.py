@@ -24,9 +24,13 @@ def _write(cells: Tensor, places: Tensor, values: Tensor) -> None:
 
 
 def states(
-    driven: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor, steps: int, out: Tensor,
+    driven: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    offsets: Tensor,
+    out: Tensor,
     kept: Tensor,
-) -> None:  # fmt: skip
+) -> None:
     width = weight.shape[2]
     state, across = out.new_zeros(2, len(offsets) - 1, width), weight.mT.contiguous()
     for places in _places(offsets):
@@ -43,9 +47,13 @@ def states(
 
 
 def carry_back(
-    d_states: Tensor, slopes: Tensor, update: Tensor, weight: Tensor, offsets: Tensor, steps: int,
+    d_states: Tensor,
+    slopes: Tensor,
+    update: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
     totals: Tensor,
-) -> None:  # fmt: skip
+) -> None:
     carried = totals.new_zeros(2, 0, totals.shape[2])
     for places in reversed(_places(offsets)):
         total = _read(totals, places)

@@ -15,8 +15,7 @@ def jaccard(first: Tensor, second: Tensor, backend: Backend | None = None) -> Te
     if first.shape[1] != second.shape[1]:
         raise ValueError("both sets of rows must have one width")
     first, second = first.to(wide(first.dtype)), second.to(wide(first.dtype))
-    shared = _MinSums.apply(first, second, backend or JACCARD.backend(first))
-    return shared / (first.sum(1, keepdim=True) + second.sum(1) - shared).clamp_min(_TINY)
+    return _Jaccard.apply(first, second, backend or JACCARD.backend(first))
 
 
 def reference(first: Tensor, second: Tensor) -> Tensor:
@@ -43,14 +42,21 @@ def _step_sums(first: Tensor, second: Tensor, weights: Tensor) -> list[Tensor]:
     return [first.new_empty(first.shape)]
 
 
-class _MinSums(torch.autograd.Function):
+class _Jaccard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, backend: Backend) -> Tensor:
-        ctx.save_for_backward(first, second)
+        (shared,) = _min_sums[backend](first, second)
+        union = (first.sum(1, keepdim=True) + second.sum(1)).sub_(shared).clamp_min_(_TINY)
+        out = shared / union
+        ctx.save_for_backward(first, second, union, out)
         ctx.backend = backend
-        return _min_sums[backend](first, second)[0]
+        return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (first, second), sums = ctx.saved_tensors, _step_sums[ctx.backend]
-        return *sums(first, second, d_out), *sums(second, first, d_out.T), None
+        (first, second, union, out), step_sums = ctx.saved_tensors, _step_sums[ctx.backend]
+        by_shared = d_out / union
+        by_union = by_shared * out  # with its sign left out
+        d_shared = by_shared + by_union
+        d_first = step_sums(first, second, d_shared)[0] - by_union.sum(1, keepdim=True)
+        return d_first, step_sums(second, first, d_shared.T)[0] - by_union.sum(0)[:, None], None

@@ -1,6 +1,8 @@
-"""Compile every launch configuration for one GPU architecture, with no GPU, and print its needs.
+"""Compile the kernels for one GPU architecture, with no GPU, and print what each needs.
 
-A script, because a process that has loaded Triton's interpreter cannot compile.
+The operations are called as the models call them, and Triton's own launcher specialises and
+compiles each launch against a stub driver. A script, because a process that has loaded Triton's
+interpreter cannot compile.
 """
 
 import json
@@ -9,103 +11,82 @@ import subprocess
 import sys
 import tempfile
 from itertools import product
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
 
-from crossreel.kernels.gcn import in_triton as gcn_triton
-from crossreel.kernels.gru import in_triton as gru_triton
-from crossreel.kernels.jaccard import in_triton as jaccard_triton
-from crossreel.kernels.prompt_attention import in_triton as prompt_attention_triton
+from crossreel.kernels.gcn import Graph
+from crossreel.kernels.gru import bidirectional_gru
+from crossreel.kernels.jaccard import jaccard
+from crossreel.kernels.prompt_attention import prompt_attention
 
-TYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-
-
-def configurations():
-    """(kernel, element type, types of the other pointers, settings, whether it multiplies)."""
-    yield from attention_configurations()
-    yield from gcn_configurations()
-    wide = dict.fromkeys(["Bias", "Out", "Kept", "Totals", "Slopes", "Update"], "fp32")
-    for dtype, kernel in product(
-        [torch.float32, torch.bfloat16], [gru_triton.states_kernel, gru_triton.carry_back_kernel]
-    ):
-        yield kernel, dtype, wide | {"offsets": "i32"}, gru_triton.launch_config(dtype), True
-    for outputs, kernel in product([1, 1 << 30], ["min_sums_kernel", "step_sums_kernel"]):
-        settings = jaccard_triton.launch_config(outputs)
-        yield getattr(jaccard_triton, kernel), torch.float32, {}, settings, False
+OFFSETS = torch.tensor([0, 32], dtype=torch.int32)
 
 
-def gcn_configurations():
-    module = gcn_triton
-    wide = dict.fromkeys(["Sums", "DSums", "Roots", "Pulls", "Parts"], "fp32")
-    for dtype in (torch.float32, torch.bfloat16):
-        rows = ["unit_rows", "scale_by_degree", "degree_gradient", "feature_gradient"]
-        for name, width in product(rows, [528, 1056, 8288] if dtype.itemsize == 2 else [1056]):
-            yield getattr(module, f"{name}_kernel"), dtype, wide, module.row_config(width), False
-        for gated in (False, True):
-            for kernel, extra in (
-                (module.pool_kernel, {"SPLIT": 1024}),
-                (module.spread_kernel, {"RELU": not gated}),
-                (module.factor_gradient_kernel, module.matmul_config(dtype, matmuls=2)),
-            ):
-                yield (
-                    kernel,
-                    dtype,
-                    wide,
-                    {"GATED": gated, **module.matmul_config(dtype), **extra},
-                    True,
-                )
+def calls():
+    """Each output, of inputs whose values do not matter."""
 
+    def rows(dtype, *shape):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
-def attention_configurations():
-    module = prompt_attention_triton
-    others = {"LogSum": "fp32", "frame_offsets": "i32", "prompt_offsets": "i32"}
+    fp32, bf16 = types = torch.float32, torch.bfloat16
     # fp16 takes bf16's configurations, and the modes differ only by loops that are left out.
-    cases = [
-        (*pair, True, True) for pair in product([torch.float32, torch.bfloat16], [16, 32, 64, 128])
-    ]
-    cases += [(torch.bfloat16, 32, True, False), (torch.bfloat16, 32, False, True)]
-    cases += [(torch.float16, 64, True, True)]
-    for (dtype, width, frames, prompts), kernel in product(
-        cases, [module.forward_kernel, module.backward_kernel]
-    ):
-        settings = {"FRAME_KEYS": frames, "PROMPT_KEYS": prompts, "WIDTH": width}
-        yield kernel, dtype, others, settings | module.launch_config(dtype, width), True
+    cases = [(*pair, True, True) for pair in product(types, [32, 64, 128])]
+    for dtype, width, *has in [*cases, (bf16, 16, True, False), (bf16, 32, False, True)]:
+        query = rows(dtype, 32, 4, width)
+        frames, prompts = ((query, query) if own else None for own in has)
+        yield prompt_attention(query, OFFSETS, frames, OFFSETS, prompts, "triton")
+    for dtype, width in [(fp32, 1024), (bf16, 512), (bf16, 1024), (bf16, 8192)]:
+        graph = Graph(rows(dtype, 32, width), torch.zeros(32, 21), 0.5, backend="triton")
+        yield graph.aggregate(graph.aggregate(rows(dtype, 32, 512), relu=True))
+    for dtype in types:
+        parts = rows(dtype, 32, 2, 768), rows(dtype, 2, 768, 256), rows(fp32, 2, 768)
+        yield bidirectional_gru(*parts, OFFSETS, "triton")
+    for count in (128, 2048):
+        yield jaccard(rows(fp32, count, 512), rows(fp32, count, 512), "triton")
 
 
-def measure(architecture, kernel, dtype, others, settings, multiplies):
-    options = {name: settings.pop(name) for name in ("num_warps", "num_stages") if name in settings}
-    signature, aligned = {}, {}
-    for position, parameter in enumerate(kernel.params):
-        name, annotation = parameter.name, kernel.fn.__annotations__[parameter.name]
-        if name in settings:
-            signature[name] = "constexpr"
-            continue
-        scalar = {int: "i32", float: "fp32"}.get(annotation)
-        signature[name] = scalar or "*" + others.get(name, TYPE_NAMES[dtype])
-        if not scalar or name.endswith(("stride", "width")):
-            aligned[position,] = [["tt.divisibility", 16]]
-    source = ASTSource(kernel, signature, settings, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+def needs(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    matmul = re.search(r"tt\.dot .*: tensor<(\d+)x\d+x(\w+)>", compiled.asm["ttir"])
     return {
-        "name": f"{kernel.fn.__module__.split('.')[-1]}.{kernel.__name__} {dtype} {settings}",
+        "name": f"{compiled.name} {list(compiled.src.constants.values())}",
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "multiplies": multiplies,
-        "half": dtype.itemsize == 2,
+        "multiplies": bool(matmul),
+        "suits_wgmma": bool(matmul) and int(matmul[1]) >= 64 and matmul[2] == "bf16",
         "mma": "mma.sync" in compiled.asm["ptx"],
         "wgmma": "wgmma.mma_async" in compiled.asm["ptx"],
     }
 
 
+def main(architecture):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    launch, kernels = JITFunction.run, {}
+
+    def only_compile(kernel, *arguments, **options):
+        compiled = launch(kernel, *arguments, **options | {"warmup": True})
+        kernels[compiled.hash] = compiled
+
+    JITFunction.run = only_compile
+    for output in calls():
+        output.sum().backward()
+    for compiled in kernels.values():
+        print(json.dumps(needs(compiled)))
+
+
 if __name__ == "__main__":
-    for configuration in configurations():
-        print(json.dumps(measure(int(sys.argv[1]), *configuration)), flush=True)
+    main(int(sys.argv[1]))

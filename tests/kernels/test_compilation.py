@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -26,13 +27,16 @@ def reports():
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_launch_configuration_fits_and_uses_tensor_cores(reports, architecture):
-    assert reports[architecture]
+    sources = "".join(path.read_text() for path in ROOT.glob("kernels/*/in_triton.py"))
+    compiled = {kernel["name"].split()[0] for kernel in reports[architecture]}
+    assert compiled == set(re.findall(r"def (\w+_kernel)", sources))
+    assert any(kernel["suits_wgmma"] for kernel in reports[architecture])
     for kernel in reports[architecture]:
         assert kernel["shared"] <= SHARED_MEMORY_BYTES, kernel
         assert kernel["spilled"] == 0, kernel
         if kernel["multiplies"]:
             assert kernel["mma"] or kernel["wgmma"], kernel
-            assert kernel["wgmma"] or not (architecture == 90 and kernel["half"]), kernel
+            assert kernel["wgmma"] or not (architecture == 90 and kernel["suits_wgmma"]), kernel
 
 
 def test_kernels_folder_does_not_hide_the_package_that_transformers_imports():

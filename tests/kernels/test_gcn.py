@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -27,7 +29,9 @@ def two_layers(labels, alpha=0.5, relu=True):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("nodes", [1, 17, 63, 211])  # the first two take the small-graph order
+@pytest.mark.parametrize(
+    "nodes", [1, 17, 63, 211]
+)  # in PyTorch, the first two take the dense order
 def test_matches_the_dense_definition(device, nodes, dtype):
     skip_unless_runnable(dtype)
     inputs, labels = make_case(device, nodes, dtype=dtype)
@@ -38,8 +42,10 @@ def test_matches_the_dense_definition(device, nodes, dtype):
     )
 
 
-def test_nodes_in_several_splits_and_widths_over_a_tile(device):
-    inputs, labels = make_case(device, 1100, features=70, width=66)
+def test_nodes_in_several_splits_and_widths_over_a_tile(device, monkeypatch):
+    if os.environ["CROSSREEL_KERNELS"] == "triton":
+        monkeypatch.setattr("crossreel.kernels.gcn.in_triton._ROWS_PER_SPLIT", 64)
+    inputs, labels = make_case(device, 150, features=70, width=66)
     assert_matches_reference(*two_layers(labels), inputs, 3e-5)
 
 

@@ -8,14 +8,14 @@ from tests.kernels.checks import DTYPES, TOLERANCE, assert_matches_reference, sk
 
 
 def check(device, lengths, width, dtype=torch.float32, spare=0, operation=bidirectional_gru):
-    """`spare` adds as many rows after the last sequence, and steps after the longest."""
+    """`spare` adds as many rows after the last sequence."""
     torch.manual_seed(0)
     offsets = torch.tensor([0, *lengths], device=device).cumsum(0).int()
     driven = torch.randn(3 * width, 2, sum(lengths) + spare).permute(2, 1, 0)  # not contiguous
     inputs = driven, torch.randn(2, 3 * width, width) / width**0.5, torch.randn(2, 3 * width)
     assert_matches_reference(
-        lambda *parts: operation(*parts, offsets, max(lengths) + spare),
-        lambda *parts: reference(*parts, offsets, 0),
+        lambda *parts: operation(*parts, offsets),
+        lambda *parts: reference(*parts, offsets),
         [tensor.to(device, dtype) for tensor in inputs],
         TOLERANCE[dtype],
     )
@@ -24,7 +24,7 @@ def check(device, lengths, width, dtype=torch.float32, spare=0, operation=bidire
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_ragged_lengths_and_an_awkward_width(device, dtype):
     skip_unless_runnable(dtype)
-    check(device, [3, 7, 1, 0, 7, 2], 37, dtype)
+    check(device, [3, 5, 1, 0, 5, 2], 71, dtype)
 
 
 def test_more_sequences_than_a_tile_and_spare_rows(device):
@@ -45,5 +45,5 @@ def test_compiles_into_one_graph(device, compile_whole):
 def test_mismatched_shapes_are_refused():
     with pytest.raises(ValueError, match="3 width"):
         bidirectional_gru(
-            torch.zeros(4, 2, 6), torch.zeros(2, 9, 3), torch.zeros(2, 9), torch.tensor([0, 4]), 4
+            torch.zeros(4, 2, 6), torch.zeros(2, 9, 3), torch.zeros(2, 9), torch.tensor([0, 4])
         )

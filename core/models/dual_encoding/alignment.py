@@ -11,14 +11,14 @@ _KEY_FRAMES = 8
 
 
 def of_videos(
-    frames: Tensor, clips: Sequences, bank: Tensor, hidden: Tensor | None = None
+    frames: Tensor, pooled: Tensor, clips: Sequences, bank: Tensor, hidden: Tensor | None = None
 ) -> Tensor:
-    """[clips, 1 + key frames, width + 1]: the mean, then evenly spread frames, each followed by a
+    """[clips, 1 + key frames, width + 1]: `pooled`, then evenly spread frames, each followed by a
     column that subtracts its hubness."""
     spread = (torch.arange(_KEY_FRAMES, device=frames.device) + 0.5) / _KEY_FRAMES
     offsets = clips.segments.offsets[:-1]
     chosen = offsets[:-1, None] + (spread * offsets.diff()[:, None]).long()
-    views = torch.cat([F.normalize(clips.mean(frames))[:, None], frames[chosen]], 1)
+    views = torch.cat([pooled[:, None], frames[chosen]], 1)
     return torch.cat([views, -hubness(views, bank, hidden)[..., None]], 2)
 
 

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 
 from crossreel.core.models import words
 from crossreel.core.models.base import Model
-from crossreel.core.models.blocks import Dropout
+from crossreel.core.models.blocks import Dropout, unit
 from crossreel.core.models.dual_encoding import alignment
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
-from crossreel.core.models.dual_encoding.encoders import GlobalBatchNorm, Sequences, TemporalLevels
+from crossreel.core.models.dual_encoding.encoders import (
+    Sequences,
+    TemporalLevels,
+    WeightedBatchNorm,
+)
 from crossreel.core.models.held_out import TRUST_SPEED
 from crossreel.core.models.packing import Rows, pack
 from crossreel.core.runtime import settings
-from crossreel.core.runtime.world import World
 from crossreel.kernels.jaccard import jaccard
 
 MAX_WORDS = 64
@@ -61,15 +64,15 @@ class Spaces(nn.Module):
         ]
         self.dropout = Dropout(config.dropout)
         self.project = nn.Linear(inputs, sum(self.sizes), bias=False)
-        self.norm = GlobalBatchNorm(sum(self.sizes))
+        self.norm = WeightedBatchNorm(sum(self.sizes))
 
-    def forward(
-        self, levels: list[Tensor], weight: Tensor | None, world: World | None
-    ) -> list[Tensor]:
-        """The latent vector, and the concepts' logits."""
-        projected = self.project(self.dropout(torch.cat(levels, 1)))
-        latent, logits = self.norm(projected, weight, world).split(self.sizes, 1)
-        return [F.normalize(latent), logits]
+    def projected(self, levels: list[Tensor]) -> Tensor:
+        return self.project(self.dropout(torch.cat(levels, 1))).float()
+
+    def forward(self, projected: Tensor, weight: Tensor | None = None) -> list[Tensor]:
+        """The latent vector, and the concepts' logits. In training, pass all workers' rows."""
+        latent, logits = self.norm(projected, weight).split(self.sizes, 1)
+        return [unit(latent), logits]
 
 
 class Inputs(NamedTuple):
@@ -115,31 +118,30 @@ class DualEncoder(Model):
         texts = self.encode_texts(inputs.texts, inputs.text_embeddings)
         return self.score(with_probs(texts), with_probs(self.encode_videos(inputs.videos)))
 
-    def encode_videos(
-        self,
-        videos: Sequences,
-        weight: Tensor | None = None,
-        world: World | None = None,
-        own_captions: Tensor | None = None,
-    ) -> Encoded:
+    def encode_videos(self, videos: Sequences) -> Encoded:
         """`concepts` holds logits; see `with_probs`."""
+        aligned, projected = self.project_videos(videos)
+        return Encoded(aligned, *self.video_spaces(projected))
+
+    def encode_texts(self, texts: Sequences, embeddings: Tensor | None) -> Encoded:
+        """`embeddings` are the backbone's, which only `alignment` needs."""
+        aligned, projected = self.project_texts(texts, embeddings)
+        return Encoded(aligned, *self.text_spaces(projected))
+
+    def project_videos(
+        self, videos: Sequences, own_captions: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """All of `encode_videos` that needs no other sample: `aligned`, and the spaces' input."""
         frames, scale = F.normalize(videos.values.float()), self.lexicon.frame_width**0.5
         pooled = F.normalize(videos.mean(frames))
         levels = [scale * pooled, self.video_levels(scale * frames, videos)]
         aligned = pooled[:, :0]
         if self.config.alignment:
             hidden = None if own_captions is None else own_captions[:, None]
-            aligned = alignment.of_videos(frames, videos, self.bank, hidden)
-        return Encoded(aligned, *self.video_spaces(levels, weight, world))
+            aligned = alignment.of_videos(frames, pooled, videos, self.bank, hidden)
+        return aligned, self.video_spaces.projected(levels)
 
-    def encode_texts(
-        self,
-        texts: Sequences,
-        embeddings: Tensor | None,
-        weight: Tensor | None = None,
-        world: World | None = None,
-    ) -> Encoded:
-        """`embeddings` are the backbone's, which only `alignment` needs."""
+    def project_texts(self, texts: Sequences, embeddings: Tensor | None) -> tuple[Tensor, Tensor]:
         ids, owner = texts.values, texts.segments.owner
         shape = len(texts.segments.offsets) - 1, len(self.lexicon.words) + 1
         ones = torch.ones_like(ids, dtype=torch.float32)
@@ -153,7 +155,7 @@ class DualEncoder(Model):
             assert embeddings is not None
             levels.append(embeddings.float() * self.lexicon.frame_width**0.5)
             aligned = alignment.of_texts(embeddings)
-        return Encoded(aligned, *self.text_spaces(levels, weight, world))
+        return aligned, self.text_spaces.projected(levels)
 
     def mix(self) -> Tensor:
         """With `alignment`, each similarity's weight in the score."""

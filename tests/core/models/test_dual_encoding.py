@@ -84,7 +84,7 @@ def test_an_epoch_of_varied_lengths_compiles_whole_and_few_times():
             held_out,
             ~torch.eye(128, dtype=torch.bool),
         )
-        shapes.add(tuple((len(side.values), side.steps) for side in batch[:2]))
+        shapes.add(tuple(len(side.values) for side in batch[:2]))
         assert sum(step(model, batch, World()).values()).isfinite()
     assert len(graphs) <= 4
     assert len(shapes) <= 8
