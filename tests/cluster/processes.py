@@ -45,6 +45,7 @@ class Cluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+            "RAY_worker_niceness": "0",  # or the other half of the tests starves the workers
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_timeout_ms": "4000",
             "CUDA_VISIBLE_DEVICES": "",
