@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The release of PyTorch that the tests were last run with. `make TORCH=torch` takes the newest.
-TORCH ?= torch==2.13.0
+PINS := cluster/nodes/constraints.txt
+# `make TORCH=torch` takes the newest PyTorch, and pins nothing else either.
+PIP := $(BIN)/pip install --quiet $(if $(TORCH),,--constraint $(PINS))
+IMAGE ?= crossreel
 
-.PHONY: install demo test test-cluster test-local lint
+.PHONY: install demo test test-cluster test-local lint image gpu-report
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml setup.py
+.venv/installed: pyproject.toml setup.py $(PINS)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit(sys.argv[1])' \
+		"crossreel needs Python 3.11 or later. Name one: make PYTHON=python3.12"
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(PIP) "$(or $(TORCH),$(shell grep ^torch== $(PINS)))"
+	$(PIP) --editable ".[dev]"
 	touch $@
 
 demo: install
@@ -32,3 +36,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+image:
+	docker build --file cluster/nodes/Dockerfile --build-arg EFA=$(EFA) --tag $(IMAGE) .
+
+# It installs nothing, so that it also runs where only PyTorch is at hand.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(REPORT)

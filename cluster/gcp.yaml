@@ -1,24 +1,24 @@
-# Two nodes of eight H100s on Google Cloud. Change the project and the bucket, which the nodes'
-# service account must be allowed to write. Then, from the repository root: ray up cluster/gcp.yaml
+# Two nodes of eight H200s on Google Cloud, joined by GPUDirect RDMA. Change what is marked, as
+# docs/clusters.md describes. Then: ray up cluster/gcp.yaml
 cluster_name: crossreel
 auth_mode: token
 max_workers: 1
 provider:
   type: gcp
   region: us-central1
-  availability_zone: us-central1-a
-  project_id: your-project
+  availability_zone: us-central1-b
+  project_id: CHANGE
 auth:
   ssh_user: ubuntu
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 208, GPU: 8}
+    resources: {CPU: 224, GPU: 8}
     node_config: &node
-      machineType: a3-highgpu-8g
-      scheduling: {onHostMaintenance: TERMINATE}
+      machineType: a3-ultragpu-8g
+      scheduling: {onHostMaintenance: TERMINATE, provisioningModel: SPOT}  # or your reservation
       serviceAccounts:
-        - email: ray-autoscaler-sa-v1@your-project.iam.gserviceaccount.com
+        - email: ray-autoscaler-sa-v1@CHANGE.iam.gserviceaccount.com
           scopes: [https://www.googleapis.com/auth/cloud-platform]
       disks:
         - boot: true
@@ -26,31 +26,49 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 300
-            # Ubuntu 24.04 with NVIDIA's driver and python3-venv
-            sourceImage: projects/your-project/global/images/CHANGE
+            diskType: hyperdisk-balanced
+            # Ubuntu with NVIDIA's driver and container toolkit, Docker, gcloud and nccl-gib
+            sourceImage: projects/CHANGE/global/images/CHANGE
+      # Two ordinary networks, and eight subnets of one that has the zone's RoCE profile.
+      networkInterfaces:
+        - nicType: GVNIC
+          subnetwork: regions/us-central1/subnetworks/crossreel-0
+          accessConfigs: [{type: ONE_TO_ONE_NAT}]
+        - {nicType: GVNIC, subnetwork: regions/us-central1/subnetworks/crossreel-1}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/crossreel-rdma-0}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/crossreel-rdma-1}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/crossreel-rdma-2}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/crossreel-rdma-3}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/crossreel-rdma-4}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/crossreel-rdma-5}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/crossreel-rdma-6}
+        - {nicType: MRDMA, subnetwork: regions/us-central1/subnetworks/crossreel-rdma-7}
   worker:
     min_workers: 1
     max_workers: 1
-    resources: {CPU: 208, GPU: 8}
+    resources: {CPU: 224, GPU: 8}
     node_config: *node
 
-# Read by `ray up` only as a note: where data and runs live, and a job that uses them.
-metadata:
-  storage: gs://your-bucket/crossreel
-  job: python trainers/vmrnet.py --data gs://your-bucket/crossreel/data --run gs://your-bucket/crossreel/runs/first
+docker:
+  image: us-central1-docker.pkg.dev/CHANGE/images/crossreel:1
+  container_name: crossreel
+  run_options:
+    - --gpus=all
+    - --ulimit=nofile=65536 --ulimit=memlock=-1
+    - --volume=/var/cache/crossreel:/root/.cache
+    - --device=/dev/infiniband
+    - --volume=/usr/local/gib:/usr/local/gib:ro --env=LD_LIBRARY_PATH=/usr/local/gib/lib64
+initialization_commands:
+  - gcloud auth configure-docker --quiet us-central1-docker.pkg.dev
 
-file_mounts:
-  ~/crossreel-source: .
-rsync_exclude: [.git, .venv, runs]
-setup_commands:
-  - python3 -m venv ~/crossreel-env
-  - ~/crossreel-env/bin/pip install "$HOME/crossreel-source[gcs]" google-api-python-client
-  - grep -q crossreel-env ~/.bashrc || echo '. ~/crossreel-env/bin/activate' >> ~/.bashrc
+# The image holds everything. Ray's defaults for these would install other versions over it.
+setup_commands: []
+head_setup_commands: []
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; cd ~/crossreel-source &&
-    ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+    . /usr/local/gib/scripts/set_nccl_env.sh && ray start --head --port=6379 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  - . /usr/local/gib/scripts/set_nccl_env.sh && ray start --address=$RAY_HEAD_IP:6379

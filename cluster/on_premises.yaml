@@ -1,5 +1,5 @@
-# Your own hosts, which all mount /mnt/shared. Change the addresses and the user. Then, from the
-# repository root: ray up cluster/on_premises.yaml
+# Your own hosts, which have Docker and all mount /mnt/shared. Change the addresses, the user and
+# the image. Then: ray up cluster/on_premises.yaml
 cluster_name: crossreel
 auth_mode: token
 provider:
@@ -9,23 +9,24 @@ provider:
 auth:
   ssh_user: ubuntu
 
-# Read by `ray up` only as a note: where data and runs live, and a job that uses them.
-metadata:
-  storage: /mnt/shared/crossreel
-  job: python trainers/vmrnet.py --data /mnt/shared/crossreel/data --run /mnt/shared/crossreel/runs/first
+docker:
+  image: registry.example.com/crossreel:1
+  container_name: crossreel
+  run_options:
+    - --gpus=all
+    - --ulimit=nofile=65536 --ulimit=memlock=-1
+    - --volume=/var/cache/crossreel:/root/.cache
+    - --volume=/mnt/shared:/mnt/shared
+    # - --device=/dev/infiniband  # where the hosts have InfiniBand or RoCE
 
-file_mounts:
-  ~/crossreel-source: .
-rsync_exclude: [.git, .venv, runs]
-setup_commands:
-  - python3 -m venv ~/crossreel-env
-  - ~/crossreel-env/bin/pip install "$HOME/crossreel-source"
-  - grep -q crossreel-env ~/.bashrc || echo '. ~/crossreel-env/bin/activate' >> ~/.bashrc
+# The image holds everything. Ray's defaults for these would install other versions over it.
+setup_commands: []
+head_setup_commands: []
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; cd ~/crossreel-source &&
-    ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+    ray start --head --port=6379 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  - ray start --address=$RAY_HEAD_IP:6379

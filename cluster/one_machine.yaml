@@ -1,4 +1,5 @@
-# One machine, reached over SSH. From the repository root: ray up cluster/one_machine.yaml
+# One machine, reached over SSH, on which `make image` has run. Keep data and runs in
+# /srv/crossreel. Then: ray up cluster/one_machine.yaml
 cluster_name: crossreel
 auth_mode: token
 provider:
@@ -8,23 +9,24 @@ provider:
 auth:
   ssh_user: ubuntu  # change
 
-# Read by `ray up` only as a note: where data and runs live, and a job that uses them.
-metadata:
-  storage: /srv/crossreel
-  job: python trainers/vmrnet.py --data /srv/crossreel/data --run /srv/crossreel/runs/first
+docker:
+  image: crossreel
+  pull_before_run: false
+  container_name: crossreel
+  run_options:
+    - --gpus=all  # drop this where there is none
+    - --ulimit=nofile=65536 --ulimit=memlock=-1
+    - --volume=/var/cache/crossreel:/root/.cache
+    - --volume=/srv/crossreel:/srv/crossreel
 
-file_mounts:
-  ~/crossreel-source: .
-rsync_exclude: [.git, .venv, runs]
-setup_commands:
-  - python3 -m venv ~/crossreel-env
-  - ~/crossreel-env/bin/pip install "$HOME/crossreel-source"
-  - grep -q crossreel-env ~/.bashrc || echo '. ~/crossreel-env/bin/activate' >> ~/.bashrc
+# The image holds everything. Ray's defaults for these would install other versions over it.
+setup_commands: []
+head_setup_commands: []
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; cd ~/crossreel-source &&
-    ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+    ray start --head --port=6379 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  - ray start --address=$RAY_HEAD_IP:6379
