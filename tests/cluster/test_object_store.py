@@ -57,12 +57,11 @@ class Server:
             return self.files.pipe("bucket/ready", b"yes") or True
 
 
-@pytest.fixture
-def server(tmp_path):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     if not shutil.which("weed"):
         pytest.skip("needs SeaweedFS's `weed` on PATH")
-    (tmp_path / "store").mkdir()
-    started = Server(tmp_path / "store")
+    started = Server(tmp_path_factory.mktemp("store"))
     started.start()
     try:
         wait_until(started.is_writable, process=started.process)
@@ -111,3 +110,12 @@ def test_a_whole_run_on_s3_survives_a_restart_of_the_server(
         env=server.env,
     )
     assert json.loads(found.stdout)
+
+
+def test_missing_credentials_are_named_at_once(server, tmp_path):
+    anonymous = {name: value for name, value in server.env.items() if "_ACCESS_KEY" not in name}
+    done = command(
+        "train", "icca", "--data=s3://bucket/data", f"--run={tmp_path}/run",
+        env=anonymous | {"HOME": str(tmp_path)}, timeout=120,
+    )  # fmt: skip
+    assert done.returncode == 2 and "credentials" in done.stderr

@@ -38,29 +38,32 @@ def train(cluster, kind, options):
 
 
 def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
-    cases = [("vmrnet", zero, 2) for zero in range(4)]
-    cases += [(kind, zero, 1) for kind, zero in product(("icca", "dual_encoding"), (0, 2, 3))]
-    runs = [
-        (
-            kind,
-            tiny(
-                kind,
-                tmp_path / f"{kind}-{zero}-{passes}",
-                engine__zero=zero,
-                engine__accumulation=passes,
-            ),
-            False,
-        )
-        for kind, zero, passes in cases
+    cases = [("vmrnet", zero, 2) for zero in (0, 2)]
+    cases += [(kind, zero, 1) for kind, zero in product(("icca", "dual_encoding"), (0, 3))]
+    runs = []
+    for kind, zero, passes in cases:
+        engine = {"engine__zero": zero, "engine__accumulation": passes}
+        runs.append((kind, tiny(kind, tmp_path / f"{kind}-{zero}", **engine), False))
+    lora = {"tune": "lora", "tune_layers": 2, "optimizer__backbone_lr": 1e-3, "epochs": 1}
+    tuned = [
+        ("dual_encoding", lora, {"engine__zero": 0, "engine__pass_size": 5}),
+        ("vmrnet", lora | {"tune": "full"}, {"engine__zero": 1}),
+        ("icca", lora, {"engine__zero": 2}),
+        ("vmrnet", lora, {"engine__zero": 3, "engine__pass_size": 5}),
     ]
-    tuned = {"model__unfrozen_layers": 1, "engine__zero": 3}
-    runs.append(("vmrnet", tiny("vmrnet", tmp_path / "tuned", **tuned), False))
+    for number, (kind, how, engine) in enumerate(tuned):
+        runs.append((kind, tiny(kind, tmp_path / f"tuned-{number}", **how, **engine), False))
     # These were saved by one worker after the first epoch, and go on with two.
     constant = {"optimizer__schedule": "constant"}
-    resumed = [tmp_path / f"resumed-{zero}" for zero in range(4)]
-    for zero, run in enumerate(resumed):
+    resumed = [tmp_path / f"resumed-{zero}" for zero in (0, 1, 3)]
+    for zero, run in zip((0, 1, 3), resumed, strict=True):
         shutil.copytree(trained("vmrnet", epochs=1, **constant), run)
         runs.append(("vmrnet", tiny("vmrnet", run, engine__zero=zero, **constant), True))
+    resumed_tuning, longer = tmp_path / "resumed-tuning", lora | constant | {"epochs": 2}
+    shutil.copytree(trained("dual_encoding", **lora, **constant), resumed_tuning)
+    runs.append(
+        ("dual_encoding", tiny("dual_encoding", resumed_tuning, engine__zero=2, **longer), True)
+    )
     # And these the other way round.
     handed_over = [tmp_path / f"handed-{zero}" for zero in (2, 3)]
     for zero, run in zip((2, 3), handed_over, strict=True):
@@ -77,7 +80,9 @@ def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
         ]
         assert results[0]["val"] == pytest.approx(results[1]["val"], abs=0.02)
         assert sum(row["samples"] for row in logged(options["run"])) == 80 * (1 + (kind == "icca"))
-    assert_same_weights(tmp_path / "tuned", trained("vmrnet", **tuned))
+    for number, (kind, how, _) in enumerate(tuned):
+        assert_same_weights(tmp_path / f"tuned-{number}", trained(kind, **how))
+    assert_same_weights(resumed_tuning, trained("dual_encoding", **longer))
     for run in handed_over:
         crossreel.train("vmrnet", run=run, resume=True, epochs=2, engine={"zero": 0})
     for run in resumed + handed_over:
@@ -161,8 +166,8 @@ def test_run_shrinks_when_a_link_is_cut_and_grows_when_one_joins(cluster, tiny, 
     wait_until(lambda: workers_logged() == "212", process=driver)
     driver.terminate()
     before, _, after = finish(driver, 130).rpartition("Starting 1 CPU worker")
-    assert "lost contact" in before or "node" in before.partition("A worker was lost")[2]
-    assert "A worker was lost" in before and "A worker was lost" not in after
+    assert re.search("A worker was lost.*(lost contact|node)", before)
+    assert "A worker was lost" not in after
     for checkpoint in sorted((run / "checkpoints").glob("step-*")):
         if int(checkpoint.stem[5:]) > 48:
             checkpoint.unlink()

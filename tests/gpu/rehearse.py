@@ -69,8 +69,8 @@ def by_kind(counts):
     return kinds
 
 
-def count(kind, run):
-    """For each phase of the default recipe, all from the start of one step to the next one's."""
+def count(kind, run, config=None):
+    """For each phase of a recipe, all from the start of one step to the next one's."""
     step, before = Engine.step, defaultdict(list)
 
     def noted(engine, *arguments):
@@ -78,8 +78,23 @@ def count(kind, run):
         return step(engine, *arguments)
 
     with pretend.counting() as counts, patch.object(Engine, "step", noted):
-        train(kind, run, {"epochs": 1, "batch_size": 10})
+        train(kind, run, {"epochs": 1, "batch_size": 10, "fps": 1}, config)
     return [by_kind(steps[2] - steps[1]) for steps in before.values()]
+
+
+def compiled(kind):
+    """The operations of each graph that torch.compile would make into a CUDA graph."""
+    graphs, compile_ = [], torch.compile
+
+    def note(graph, inputs):
+        modules = [own for own in graph.modules() if isinstance(own, torch.fx.GraphModule)]
+        graphs.append([str(node.target) for own in modules for node in own.graph.nodes])
+        return graph
+
+    with patch.object(torch, "compile", lambda step, **_: compile_(step, backend=note)):
+        options = {"engine.compile": True, "epochs": 1, "batch_size": 40}
+        train(kind, f"compiled-{kind}", TINY[kind] | options)
+    return graphs
 
 
 def without_triton(kind):
@@ -114,9 +129,9 @@ def doctor():
     return {check.name: check.ok for check in crossreel.doctor()}
 
 
-def variant(run, config=None, **changes):
+def variant(run, **changes):
     options = {key.replace("__", "."): value for key, value in changes.items()}
-    return partial(train, "vmrnet", run, TINY["vmrnet"] | BF16 | options, config)
+    return partial(train, "vmrnet", run, TINY["vmrnet"] | BF16 | options)
 
 
 ALONE = {
@@ -125,14 +140,10 @@ ALONE = {
     **{f"torch-{kind}": partial(without_triton, kind) for kind in TINY},
     **{f"count-1-{kind}": partial(count, kind, f"count-1-{kind}") for kind in TINY},
     "resume": resume,
-    "paper": variant(
-        "paper",
-        ROOT / "configs/vmrnet_qvhighlights.yaml",
-        engine__accumulation=2,
-        engine__resident_gigabytes=0,
-    ),
+    "count-paper": partial(count, "vmrnet", "paper", ROOT / "configs/vmrnet_qvhighlights.yaml"),
+    "from-disk": variant("from-disk", engine__accumulation=2, engine__resident_gigabytes=0),
     "stream": variant("stream", stream=True),
-    "tuning": variant("tuning", model__unfrozen_layers=1),
+    "tuning": variant("tuning", tune="lora", tune_layers=1, engine__pass_size=20, batch_size=20),
     "commands": commands,
     "doctor": doctor,
 }
@@ -142,6 +153,7 @@ TWO_WORKERS = {
         f"zero-{kind}": partial(train, kind, f"zero-{kind}", TINY[kind] | {"engine.zero": stage})
         for stage, kind in enumerate(TINY, 1)
     },
+    **{f"compiled-{kind}": partial(compiled, kind) for kind in ("dual_encoding", "icca")},
 }
 PORTS = [free_port() for _ in TWO_WORKERS]
 

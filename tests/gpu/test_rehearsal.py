@@ -1,6 +1,7 @@
 """Every trainer and command on the pretend GPU, in one process. This shows nothing about speed."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,8 @@ import torch
 
 from tests.helpers import ROOT, TINY, assert_same_weights, one_thread
 
-MOST_LAUNCHES = {"vmrnet": 1520, "dual_encoding": 760, "icca": 440}
-MOST_COLLECTIVES = {"vmrnet": 6, "dual_encoding": 16, "icca": 18}
+MOST_LAUNCHES = {"vmrnet": 1200, "dual_encoding": 450, "icca": 400}
+MOST_COLLECTIVES = {"vmrnet": 6, "dual_encoding": 6, "icca": 18}
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +59,7 @@ def test_triton_its_fallback_and_two_workers_under_zero_train_as_a_cpu_does(
     assert_same_weights(out / f"{way}-{kind}", trained(kind))
 
 
-@pytest.mark.parametrize("name", ["resume", "paper", "stream", "tuning"])
+@pytest.mark.parametrize("name", ["resume", "from-disk", "stream", "tuning"])
 def test_other_ways_to_train(out, name):
     assert scene(out, name)["val"]
 
@@ -76,3 +77,15 @@ def test_a_default_step_makes_few_launches_and_never_waits(out, kind, workers):
         assert not phase["wait"]
         assert 0 < sum(phase["launch"].values()) <= MOST_LAUNCHES[kind], phase["launch"]
         assert sum(phase["collective"].values()) <= MOST_COLLECTIVES[kind] * (workers - 1)
+
+
+def test_the_papers_vmrnet_never_waits_either(out):
+    assert not scene(out, "count-paper")[0]["wait"]
+
+
+@pytest.mark.parametrize("kind", ["dual_encoding", "icca"])
+def test_no_collective_is_in_a_compiled_graph(out, kind):
+    graphs = scene(out, f"compiled-{kind}")
+    operations = " ".join(operation for graph in graphs for operation in graph)
+    assert len(graphs) > 1 and "linear" in operations
+    assert not re.search("c10d|all_?reduce|all_?gather|reduce_scatter", operations)

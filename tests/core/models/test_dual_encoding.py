@@ -102,7 +102,10 @@ def test_captions_of_one_video_are_never_negatives(sources, tmp_path):
         ("test000", "five", [[4, 9]]),
         ("test000", "six", [[9, 14]]),
     ]
-    lines = [json.dumps({"vid": v, "query": q, "relevant_windows": w}) for v, q, w in rows]
+    lines = [
+        json.dumps({"vid": v, "query": q} | ({"relevant_windows": w} if w else {}))
+        for v, q, w in rows
+    ]
     (tmp_path / "a.jsonl").write_text("\n".join(lines))
     crossreel.prepare_captions(
         videos=sources / "videos",
