@@ -85,8 +85,9 @@ def joined(
             "command goes on from the last checkpoint."
         ) from error
     finally:
-        # After a failure, NCCL would wait here for the workers that are gone.
-        if dist.is_initialized() and (size == 1 or device.type == "cpu" or not sys.exception()):
+        if dist.is_initialized():
+            if sys.exception() and device.type == "cuda" and dist.group.WORLD is not None:
+                dist.group.WORLD.abort()  # or NCCL would wait for workers that may be gone
             dist.destroy_process_group()
 
 

@@ -173,7 +173,7 @@ def _install_runtime():
     }  # fmt: skip
     answers |= dict.fromkeys(
         ["_lazy_init", "set_device", "manual_seed", "manual_seed_all", "empty_cache",
-         "reset_peak_memory_stats"]
+         "reset_peak_memory_stats", "get_rng_state", "set_rng_state"]
     )  # fmt: skip
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)

@@ -11,10 +11,12 @@ _KEY_FRAMES = 8
 
 
 def of_videos(
-    frames: Tensor, pooled: Tensor, clips: Sequences, bank: Tensor, hidden: Tensor | None = None
-) -> Tensor:
-    """[clips, 1 + key frames, width + 1]: `pooled`, then evenly spread frames, each followed by a
-    column that subtracts its hubness."""
+    frames: Tensor, clips: Sequences, bank: Tensor, hidden: Tensor | None = None,
+    pooled: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """[clips, 1 + key frames, width + 1]: the mean, then evenly spread frames, each followed by a
+    column that subtracts its hubness. `pooled` is that mean, if the caller has it."""
+    pooled = F.normalize(clips.mean(frames)) if pooled is None else pooled
     spread = (torch.arange(_KEY_FRAMES, device=frames.device) + 0.5) / _KEY_FRAMES
     offsets = clips.segments.offsets[:-1]
     chosen = offsets[:-1, None] + (spread * offsets.diff()[:, None]).long()

@@ -138,7 +138,7 @@ class DualEncoder(Model):
         aligned = pooled[:, :0]
         if self.config.alignment:
             hidden = None if own_captions is None else own_captions[:, None]
-            aligned = alignment.of_videos(frames, pooled, videos, self.bank, hidden)
+            aligned = alignment.of_videos(frames, videos, self.bank, hidden, pooled)
         return aligned, self.video_spaces.projected(levels)
 
     def project_texts(self, texts: Sequences, embeddings: Tensor | None) -> tuple[Tensor, Tensor]:
