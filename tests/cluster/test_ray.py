@@ -106,6 +106,15 @@ def test_prepare_on_the_cluster_writes_the_same_shards(cluster, sources, tmp_pat
     assert ours.fingerprint() == local.fingerprint()
 
 
+def test_index_on_the_cluster_gives_the_same_hits(cluster, sources, tmp_path):
+    videos, backbone = sources / "videos", sources / "backbone"
+    options = {"out": tmp_path / "spread", "backbone": backbone}
+    cluster.submit("--", "crossreel", "index", str(videos), *flags(options))
+    crossreel.index(videos, out=tmp_path / "here", backbone=backbone)
+    ours, local = (crossreel.search(tmp_path / name, "red ball") for name in ("spread", "here"))
+    assert [(hit.video, hit.start) for hit in ours] == [(hit.video, hit.start) for hit in local]
+
+
 def test_doctor_checks_storage_and_a_collective_and_misses_a_node(cluster, tmp_path):
     asked_for = "{provider: {type: local}, available_node_types: {worker: {min_workers: 2}}}"
     (cluster.home / "ray_bootstrap_config.yaml").write_text(asked_for)

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import DefaultDeviceType
 
 aten = torch.ops.aten
 GPU = torch.device("cuda", 0)
@@ -182,6 +183,7 @@ def _install_runtime():
     torch.cuda.synchronize = lambda *_: _Stream().synchronize()
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None
     torch.accelerator.is_available = lambda: False  # its streams are PyTorch's own C++ ones
+    DefaultDeviceType.set_device_type("cuda")
     torch.Tensor.pin_memory = lambda tensor: tensor.clone()
     torch.Tensor.record_stream = lambda *_: None
 
