@@ -174,7 +174,7 @@ def _install_runtime():
     }  # fmt: skip
     answers |= dict.fromkeys(
         ["_lazy_init", "set_device", "manual_seed", "manual_seed_all", "empty_cache",
-         "reset_peak_memory_stats", "get_rng_state", "set_rng_state"]
+         "reset_peak_memory_stats"]
     )  # fmt: skip
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
@@ -209,8 +209,8 @@ def _install_nccl():
     init, new_group = dist.init_process_group, dist.new_group
 
     def init_process_group(backend, *args, device_id=None, **kwargs):
-        assert backend == "nccl"
         init("gloo", *args, **kwargs)
+        _kept.host_groups += [dist.group.WORLD] * (backend == "gloo")
 
     def group(*args, backend=None, **kwargs):
         made = new_group(*args, backend="gloo", **kwargs)

@@ -83,7 +83,8 @@ def count(kind, run, config=None):
 
 
 def compiled(kind):
-    """The operations of each graph that torch.compile would make into a CUDA graph."""
+    """The operations of each graph that torch.compile would make into a CUDA graph. It cannot
+    trace pretend tensors, so this scene is on the CPU."""
     graphs, compile_ = [], torch.compile
 
     def note(graph, inputs):
@@ -91,7 +92,10 @@ def compiled(kind):
         graphs.append([str(node.target) for own in modules for node in own.graph.nodes])
         return graph
 
-    with patch.object(torch, "compile", lambda step, **_: compile_(step, backend=note)):
+    with (
+        patch.object(torch, "compile", lambda step, **_: compile_(step, backend=note)),
+        patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0),
+    ):
         options = {"engine.compile": True, "epochs": 1, "batch_size": 40}
         train(kind, f"compiled-{kind}", TINY[kind] | options)
     return graphs
