@@ -1,8 +1,11 @@
 """Train several runs on one set of workers, which saves starting them for each."""
 
 import json
+import re
 import sys
 from functools import partial
+
+import torch
 
 from crossreel.cluster.launch import launch
 from crossreel.cluster.workers import ClusterConfig
@@ -11,14 +14,23 @@ from crossreel.trainers.engine import script
 
 
 def work(runs, world, stop):
+    graphs, compile_ = [], torch.compile
+
+    def without_collectives(graph, inputs):
+        """In place of generating code, which on a GPU would become a CUDA graph."""
+        graphs.append(graph.print_readable(print_output=False))
+        assert not re.search(r"c10d|distributed\.", graphs[-1])
+        return graph
+
+    torch.compile = lambda step, **_: compile_(step, backend=without_collectives)
     for kind, options, resume in runs:
         config = settings.build(script.task_type(kind).config_type, [("test", options)], "test")
         script.work_without_driver(script.task_type(kind), config, resume, world, stop)
-    return world.size, world.nodes
+    return world.size, world.nodes, len(graphs) > 1
 
 
 if __name__ == "__main__":
     print(
-        "workers and nodes:",
+        "workers, nodes, and whether it compiled:",
         launch(partial(work, json.loads(sys.argv[1])), 2, ClusterConfig(min_workers=2)),
     )

@@ -43,6 +43,7 @@ def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
     runs = []
     for kind, zero, passes in cases:
         engine = {"engine__zero": zero, "engine__accumulation": passes}
+        engine["engine__compile"] = (kind, zero) == ("dual_encoding", 0)
         runs.append((kind, tiny(kind, tmp_path / f"{kind}-{zero}", **engine), False))
     lora = {"tune": "lora", "tune_layers": 2, "optimizer__backbone_lr": 1e-3, "epochs": 1}
     tuned = [
@@ -71,7 +72,7 @@ def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
 
     output = cluster.run("python", "-m", "tests.cluster.many_runs", json.dumps(runs, default=str))
 
-    assert "workers and nodes: (2, 2)" in output
+    assert "workers, nodes, and whether it compiled: (2, 2, True)" in output
     for kind, options, _ in runs[: len(cases)]:
         assert_same_weights(options["run"], trained(kind))
         results = [

@@ -209,8 +209,8 @@ def _install_nccl():
     init, new_group = dist.init_process_group, dist.new_group
 
     def init_process_group(backend, *args, device_id=None, **kwargs):
+        assert backend == "nccl"
         init("gloo", *args, **kwargs)
-        _kept.host_groups += [dist.group.WORLD] * (backend == "gloo")
 
     def group(*args, backend=None, **kwargs):
         made = new_group(*args, backend="gloo", **kwargs)

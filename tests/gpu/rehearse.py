@@ -82,25 +82,6 @@ def count(kind, run, config=None):
     return [by_kind(steps[2] - steps[1]) for steps in before.values()]
 
 
-def compiled(kind):
-    """The operations of each graph that torch.compile would make into a CUDA graph. It cannot
-    trace pretend tensors, so this scene is on the CPU."""
-    graphs, compile_ = [], torch.compile
-
-    def note(graph, inputs):
-        modules = [own for own in graph.modules() if isinstance(own, torch.fx.GraphModule)]
-        graphs.append([str(node.target) for own in modules for node in own.graph.nodes])
-        return graph
-
-    with (
-        patch.object(torch, "compile", lambda step, **_: compile_(step, backend=note)),
-        patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0),
-    ):
-        options = {"engine.compile": True, "epochs": 1, "batch_size": 40}
-        train(kind, f"compiled-{kind}", TINY[kind] | options)
-    return graphs
-
-
 def without_triton(kind):
     with patch.dict(os.environ, CROSSREEL_KERNELS="torch"):
         train(kind, f"torch-{kind}", TINY[kind])
@@ -157,7 +138,6 @@ TWO_WORKERS = {
         f"zero-{kind}": partial(train, kind, f"zero-{kind}", TINY[kind] | {"engine.zero": stage})
         for stage, kind in enumerate(TINY, 1)
     },
-    **{f"compiled-{kind}": partial(compiled, kind) for kind in ("dual_encoding", "icca")},
 }
 PORTS = [free_port() for _ in TWO_WORKERS]
 

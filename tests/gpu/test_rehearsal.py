@@ -1,7 +1,6 @@
 """Every trainer and command on the pretend GPU, in one process. This shows nothing about speed."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -81,11 +80,3 @@ def test_a_default_step_makes_few_launches_and_never_waits(out, kind, workers):
 
 def test_the_papers_vmrnet_never_waits_either(out):
     assert not scene(out, "count-paper")[0]["wait"]
-
-
-@pytest.mark.parametrize("kind", ["dual_encoding", "icca"])
-def test_no_collective_is_in_a_compiled_graph(out, kind):
-    graphs = scene(out, f"compiled-{kind}")
-    operations = " ".join(operation for graph in graphs for operation in graph)
-    assert len(graphs) > 1 and "linear" in operations
-    assert not re.search("c10d|all_?reduce|all_?gather|reduce_scatter", operations)
