@@ -157,12 +157,13 @@ def play(scenes, rank=None):
 
 
 if __name__ == "__main__":
-    from transformers import CLIPModel  # noqa: F401 (imported once, for both workers)
+    from transformers import CLIPModel  # noqa: F401 (imported once, for all three processes)
 
     _import_deepspeed(pretend.GPU)
-    peer = multiprocessing.get_context("fork").Process(target=play, args=(TWO_WORKERS, 1))
-    peer.start()
-    with patch.dict(os.environ):
-        play(TWO_WORKERS, 0)
-    peer.join()
+    fork = multiprocessing.get_context("fork")
+    workers = [fork.Process(target=play, args=(TWO_WORKERS, rank)) for rank in range(2)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
     play(ALONE)

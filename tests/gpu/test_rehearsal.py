@@ -11,8 +11,8 @@ import torch
 
 from tests.helpers import ROOT, TINY, assert_same_weights, one_thread
 
-MOST_LAUNCHES = {"vmrnet": 1200, "dual_encoding": 450, "icca": 400}
-MOST_COLLECTIVES = {"vmrnet": 6, "dual_encoding": 6, "icca": 18}
+MOST_LAUNCHES = {"vmrnet": 700, "dual_encoding": 450, "icca": 300}
+MOST_COLLECTIVES = 6
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def test_a_default_step_makes_few_launches_and_never_waits(out, kind, workers):
     for phase in scene(out, f"count-{workers}-{kind}"):
         assert not phase["wait"]
         assert 0 < sum(phase["launch"].values()) <= MOST_LAUNCHES[kind], phase["launch"]
-        assert sum(phase["collective"].values()) <= MOST_COLLECTIVES[kind] * (workers - 1)
+        assert sum(phase["collective"].values()) <= MOST_COLLECTIVES * (workers - 1)
 
 
 def test_the_papers_vmrnet_never_waits_either(out):
