@@ -38,7 +38,7 @@ def _print_hits(hits: Sequence[Any]) -> None:
             hit.get("match") is not None and f"match {hit['match']:.2f}",
             f'said: "{hit["text"]}"' if is_speech else ", ".join(hit.get("concepts", [])),
         )
-        line = f"{rank:>2}. {'  '.join(filter(None, parts))}"
+        line = f"{rank:>2}. {'  '.join(part for part in parts if part)}"
         print("".join(c if c.isprintable() else "?" for c in line))  # no terminal escapes
 
 

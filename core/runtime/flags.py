@@ -30,7 +30,8 @@ class Parser(argparse.ArgumentParser):
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
         self.flags += [name[2:] for name in names if name.startswith("--")]
-        return super().add_argument(*names, **{"action": _Store} | options)
+        options.setdefault("action", _Store)
+        return super().add_argument(*names, **options)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[:400]}. See `{self.prog} --help`.")

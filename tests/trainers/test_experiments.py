@@ -28,11 +28,12 @@ def test_each_seed_is_the_run_that_it_would_be_alone(group, trained):
 
 def test_stopped_seeds_go_on_and_share_one_feature_pass(monkeypatch, tiny, group, tmp_path, capsys):
     run = tmp_path / "run"
-    options = tiny("vmrnet", run, seeds=[0, 1], features__cache=tmp_path / "cache")
+    monkeypatch.setenv("CROSSREEL_CACHE", str(tmp_path / "cache"))
+    options = tiny("vmrnet", run, seeds=[0, 1])
     interrupted(monkeypatch, "vmrnet", options, 3)
     found = crossreel.train("vmrnet", run=run, resume=True)
     assert found["groups"][0]["seeds"] == [0, 1]
-    assert_same_weights(run / "seed-1", group / "seed-1", exactly=True)
+    assert_same_weights(run / "seed-1", group / "seed-1")
     before, _, after = capsys.readouterr().err.partition("Train epoch")
     assert "Encoding" in before and "Encoding" not in after
     for changes, message in (

@@ -1,7 +1,7 @@
 """Loss, throughput and where the time goes. Only `settle` waits for the device."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +20,7 @@ class Meter:
     def __init__(self, world: World, position: Position, started: float) -> None:
         self.world, self.position, self._lap_started = world, position, started
         self._terms: dict[str, Tensor] = {}
-        self._counts: dict[str, float] = Counter()
+        self._counts: dict[str, float] = defaultdict(int)
 
     def lap(self, activity: str) -> float:
         """Put all the time since the last lap down to `activity`, so that none is in no row."""
@@ -61,7 +61,7 @@ class Meter:
         self.position.spend("waiting for data", waited)
         for name, total in totals.items():
             self.position.unlogged[name] = self.position.unlogged.get(name, 0) + total
-        self._terms, self._counts = {}, Counter()
+        self._terms, self._counts = {}, defaultdict(int)
 
     def read(self) -> dict[str, Any]:
         """Means over the settled steps that no line of the log covers yet."""

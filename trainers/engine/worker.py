@@ -86,7 +86,6 @@ class Job:
                     outcomes[split] = {results.MODEL: loop.outcome, **others}
             with torch.no_grad():
                 findings = task.finish(model, folder.path)
-            findings = findings if isinstance(findings, Findings) else Findings()
             loop.meter.lap("final evaluation")
             found = world.on_leader(lambda: reporter.conclude(loop, outcomes, findings))
             best = {f"best/{s}/{name}": float(v) for s in outcomes for name, v in found[s].items()}

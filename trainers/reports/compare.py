@@ -186,11 +186,11 @@ class Comparison(dict[str, Any]):
         self, headline: Sequence[str], groups: list[dict[str, Any]], with_curves: bool
     ) -> list[list[str]]:
         split = self["split"]
-        scale = max(group[split][metric]["mean"] for group in groups for metric in headline)
+        scale = {m: max(group[split][m]["mean"] for group in groups) for m in headline}
         owners = defaultdict(list)
         for group in groups:
             for name, own in group["baselines"].items():
-                cells = [figure(own[split][m], scale) for m in headline] if split in own else []
+                cells = [figure(own[split][m], scale[m]) for m in headline] if split in own else []
                 owners[name, *cells].append(group["name"])
         rows = [[split, "seeds", *map(short, headline), "settings", f"{short(headline[0])} on val"]]
         for (name, *cells), of in sorted(owners.items(), key=lambda pair: pair[0][0]):
@@ -198,8 +198,11 @@ class Comparison(dict[str, Any]):
             rows += [[name, "", *cells, note, ""]] if cells else []
         curves = _sparklines([group["curves"][headline[0]]["mean"] for group in groups])
         for group, curve in zip(groups, curves, strict=True):
-            figures = [(group[split][m]["mean"], group[split][m]["std"]) for m in headline]
-            cells = [" ± ".join(figure(v, scale) for v in own if v is not None) for own in figures]
+            figures = {m: (group[split][m]["mean"], group[split][m]["std"]) for m in headline}
+            cells = [
+                " ± ".join(figure(value, scale[metric]) for value in own if value is not None)
+                for metric, own in figures.items()
+            ]
             differences = ", ".join(f"{key}={value}" for key, value in group["settings"].items())
             rows.append([group["name"], str(len(group["seeds"])), *cells, differences, curve])
         columns = list(zip(*rows, strict=True))[: None if with_curves else -1]
@@ -218,10 +221,9 @@ class Comparison(dict[str, Any]):
         charts = []
         for headline, groups in self._by_headline().items():
             for metric in headline:
-                chart = Chart(f"{short(metric)} on val", "epoch", {})
-                for group in groups:
-                    curve = group["curves"][metric]
-                    chart.lines[group["name"]] = curve["epoch"], curve["mean"]
+                curves = {group["name"]: group["curves"][metric] for group in groups}
+                lines = {name: (own["epoch"], own["mean"]) for name, own in curves.items()}
+                chart = Chart(f"{short(metric)} on val", "epoch", lines)
                 zero_shot = {
                     group["baselines"].get("zero-shot", {}).get("val", {}).get(metric)
                     for group in groups

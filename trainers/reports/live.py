@@ -88,7 +88,7 @@ def render(run: Snapshot, status: str, message: str = "") -> bytes:
         status=status,
         message=message,
         refresh=status == "running",
-        tables={split: results.table(found, split, run.headline) for split in splits},
+        tables={split: results.tables(found, split, run.headline) for split in splits},
         every_metric={
             split: {"model": found[split]}
             | {name: own[split] for name, own in found["baselines"].items() if split in own}

@@ -1,14 +1,18 @@
 """RUN/results.json: a model's figures beside its baselines', with confidence intervals."""
 
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
+from crossreel.core.runtime.parallel import batched
 from crossreel.core.types import Outcome
 
 MODEL = "model"
 _RESAMPLES, _PERCENTILES = 1000, (2.5, 97.5)
+_COLUMNS = 3
+Table = dict[str, list[tuple[str, str]]]
 Outcomes = Mapping[str, Mapping[str, Outcome]]
 """By split, then the model's and each baseline's."""
 
@@ -66,32 +70,39 @@ def figure(value: float, scale: float, sign: str = "") -> str:
     return f"{value:{sign}.{2 if scale > 1 else 3}f}"
 
 
-def table(
-    results: Mapping[str, Any], split: str, metrics: Sequence[str]
-) -> dict[str, list[tuple[str, str]]]:
+def _table(results: Mapping[str, Any], split: str, metrics: Sequence[str]) -> Table:
     """For the model, each baseline and each gain: every metric's figure and its interval."""
     rows = {MODEL: results.get(split, {})}
     rows |= {name: own[split] for name, own in results["baselines"].items() if split in own}
-    scale = max((own.get(metric, 0) for own in rows.values() for metric in metrics), default=0)
+    scale = {metric: max(own.get(metric, 0) for own in rows.values()) for metric in metrics}
     for name, own in list(rows.items())[1:]:
         rows[gain_over(name)] = {m: v - own[m] for m, v in rows[MODEL].items() if m in own}
 
     def cell(name: str, metric: str) -> tuple[str, str]:
         sign = "+" * name.startswith(gain_over(""))
         ends = results["intervals"].get(name, {}).get(split, {}).get(metric, [])
-        value = figure(rows[name][metric], scale, sign) if metric in rows[name] else ""
-        return value, " to ".join(figure(end, scale, sign) for end in ends)
+        value = figure(rows[name][metric], scale[metric], sign) if metric in rows[name] else ""
+        return value, " to ".join(figure(end, scale[metric], sign) for end in ends)
 
     return {name: [cell(name, metric) for metric in metrics] for name in rows if rows[name]}
 
 
+def tables(
+    results: Mapping[str, Any], split: str, headline: Sequence[str]
+) -> list[tuple[list[str], Table]]:
+    """A few metrics at a time, so that each table fits a narrow window."""
+    return [(some, _table(results, split, some)) for some in batched(headline, _COLUMNS)]
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def for_terminal(results: Mapping[str, Any], split: str, headline: Sequence[str]) -> str:
-    rows = [[f"Best model, {split} (95% intervals)", *map(short, headline)]]
-    for name, cells in table(results, split, headline).items():
-        rows.append([f"  {name}", *(f"{v} ({ends})" if ends else v for v, ends in cells)])
+    rows = []
+    for metrics, own in tables(results, split, headline):
+        rows.append([f"Best model, {split} (95% intervals)", *map(short, metrics)])
+        for name, cells in own.items():
+            rows.append([f"  {name}", *(f"{v} ({ends})" if ends else v for v, ends in cells)])
     return aligned(rows)

@@ -69,7 +69,7 @@ class _Search:
             {
                 "direction": self.direction,
                 **named(self.asked, answer.query, self.direction == "t2i"),
-                "rank": answer.rank,
+                "rank": answer.rank or None,
                 "found": [
                     [self._name(self.held, item), score, is_right]
                     for item, score, is_right in zip(

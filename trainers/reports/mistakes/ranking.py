@@ -24,14 +24,14 @@ class Answer:
     """The first few items, best first, like the next two."""
     scores: list[float]
     are_right: list[bool]
-    rank: int | None
-    """Of the best right item, from 1. None if there is none."""
+    rank: int
+    """Of the best right item, from 1. 0 if there is none."""
     best_right: int
     lead: float
     """How far the first item is ahead of the best one of the other sort, right or wrong."""
 
     def kind(self) -> str:
-        if self.rank is None:
+        if not self.rank:
             return "No right answer exists"
         if self.rank == 1:
             return "Right at rank 1"
@@ -42,12 +42,13 @@ def answers(
     queries: int, gallery: int, judge: Callable[[slice], tuple[np.ndarray, np.ndarray]]
 ) -> list[Answer]:
     """`judge` gives some queries' scores for the whole gallery, and which items are right."""
-    found, rows = [], max(1, _SCORES_PER_BLOCK // gallery)
+    found: list[Answer] = []
+    rows = max(1, _SCORES_PER_BLOCK // gallery)
     for start in range(0, queries, rows):
         scores, right = judge(slice(start, min(start + rows, queries)))
         top_scores, top = torch.from_numpy(scores).topk(min(_LISTED, gallery))
         of_right, of_wrong = (np.where(own, scores, scores.min()) for own in (right, ~right))
-        ranks = np.where(right.any(1), first_hit_ranks(scores, right), None)
+        ranks = first_hit_ranks(scores, right) * right.any(1)
         columns = (
             np.arange(start, start + len(scores)),
             top,
@@ -69,7 +70,7 @@ def sections(
     source: Callable[[Answer], Hashable],
     card: Callable[[Answer], Card],
 ) -> list[Section]:
-    ordered = sorted(found, key=lambda answer: (answer.rank is None, -answer.lead))
+    ordered = sorted(found, key=lambda answer: (not answer.rank, -answer.lead))
     right = [answer for answer in ordered if answer.rank == 1]
     wrong = [answer for answer in ordered if answer.rank != 1]
     counts = Counter(map(kind, right)) | Counter(dict(Counter(map(kind, wrong)).most_common()))
