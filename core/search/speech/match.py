@@ -52,11 +52,11 @@ class Wording:
         return len(phrase) >= _SHORTEST_QUOTE or not (phrase.isascii() and phrase.isalpha())
 
     def features(self, line: str, cosine: float) -> list[float]:
-        """The cosine, the share of the query's words that are said, and whether a name or a
-        number is among those."""
+        """The cosine, the share of the query's words that are said, and whether one of its
+        names or numbers is among those."""
         shared = self.weights.keys() & spelled(line).split()
         said = sum(self.weights[word] for word in shared) / (sum(self.weights.values()) or 1)
-        return [cosine, said, float(bool(shared & (self._names | _names(line))))]
+        return [cosine, said, float(bool(shared & self._names))]
 
     def logit(self, line: str, cosine: float) -> float:
         logit = float(WEIGHTS @ self.features(line, cosine)) + BIAS
