@@ -35,7 +35,7 @@ from crossreel.core.search.shortlist import Candidate, Shortlist
 from crossreel.core.types import Prediction, frame_range
 
 _CLIP_SECONDS = 8.0
-_SHORTLISTED = 20
+_SHORTLISTED, _SHORTLISTED_FOR_A_NETWORK = 50, 20
 _LEAST_MOMENTS_A_VIDEO, _SECONDS_A_MOMENT = 5, 30
 
 
@@ -211,8 +211,9 @@ class VideoSearcher:
             "video": lambda videos: self._moments(query, videos, text, asked),
             "image": lambda photos: self._photos(photos, text, vectors["image"]),
         }
+        count = _SHORTLISTED_FOR_A_NETWORK if self.model or self.finder.network else _SHORTLISTED
         return [
-            ranking(query, shortlist.files(kind, vectors[kind]), hits_of, _SHORTLISTED)
+            ranking(query, shortlist.files(kind, vectors[kind]), hits_of, count)
             for kind, hits_of in finders.items()
         ]
 
