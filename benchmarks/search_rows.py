@@ -157,7 +157,7 @@ def _during_an_update(client: _Client, index: Path, real: list[Path], texts: lis
     for path in sorted(folder.iterdir())[::3]:
         path.unlink()
     shutil.copy(min(real, key=os.path.getsize), folder / f"new{real[0].suffix}")
-    command = [sys.executable, "-m", "crossreel", "index", folder, "--out", index, "--prune"]
+    command = [sys.executable, "-m", "crossreel", "index", f"{folder}", f"--out={index}", "--prune"]
     update, outcomes = subprocess.Popen(command), []
 
     def search_until_it_ends(first: int) -> None:

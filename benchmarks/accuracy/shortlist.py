@@ -39,7 +39,7 @@ def main() -> None:
             frames = unit_rows(seconds[1 :: round(1 / searcher.fps)])
             yield file.resolve(), searcher.entry("video", {"embedding": frames}, len(seconds))
 
-    recalls = defaultdict(list)
+    recalls: dict[str, list[bool]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         library = write_index(Path(folder), searcher, videos())
         matrix = np.concatenate(

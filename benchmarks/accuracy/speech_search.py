@@ -116,7 +116,9 @@ def fit(reels: Path) -> dict[str, Any]:
     queries += [(query.text, -1) for query in read_queries(reels / "train.jsonl")]
 
     def embed(texts: Sequence[str], documents: bool) -> np.ndarray:
-        return np.float32([own["embedding"] for own, _ in encoder.encode_texts(texts, documents)])
+        return np.array(
+            [own["embedding"] for own, _ in encoder.encode_texts(texts, documents)], float
+        )
 
     def pairs() -> Iterator[list[float]]:
         said = embed([line[0] for line in lines], True)
@@ -126,7 +128,7 @@ def fit(reels: Path) -> dict[str, Any]:
             for row, cosine in enumerate(said @ asked):
                 yield [*Wording(text).features(lines[row][0], cosine), 1.0, row == answer]
 
-    table = torch.tensor(np.float64(list(pairs())))
+    table = torch.tensor(np.array(list(pairs()), float))
     weights = torch.zeros(table.shape[1] - 1, dtype=table.dtype, requires_grad=True)
     ridge = torch.tensor([0.01, 0.2, 0.2, 0], dtype=table.dtype)  # few queries have a name
     solver = torch.optim.LBFGS([weights], max_iter=500, line_search_fn="strong_wolfe")

@@ -10,7 +10,7 @@ from crossreel.core.inference.file_features import FileEncoder
 from crossreel.core.inference.finder import Finder
 from crossreel.core.runtime.errors import UserError, require
 
-_EVEN_ODDS, _SLOPE = 0.8, 30.0
+_EVEN_ODDS, _SLOPE = 0.87, 32.0  # see benchmarks/accuracy/picture_search.py
 _SAME_SCENE = 0.1
 """How far below a moment's best cosine its other frames may be."""
 

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from crossreel.core.inference.finder import Moment
+from crossreel.core.models.moments import PROBABLE
 from crossreel.core.runtime.parallel import batched
-from crossreel.core.search.query import PROBABLE, Query
+from crossreel.core.search.query import Query
 
 Item = TypeVar("Item")
 _CONCEPTS_SHOWN = 4
@@ -69,22 +70,26 @@ def ranking(
         if not (query.all and found):
             break
     hits.sort(key=lambda hit: (-hit.score, file_of(hit)))
-    return _with_falling_matches(list(_distinct(hits)))
+    return _with_falling_matches(list(_distinct(hits, lambda *_: True)))
 
 
 def merged(query: Query, rankings: Iterable[list[Any]]) -> list[Any]:
     """Scores of different rankings do not compare, but matches do."""
-    hits = _distinct(heapq.merge(*rankings, key=lambda hit: -hit.match))
+
+    def are_rivals(hit: Moment, earlier: Moment) -> bool:
+        """What is probably both seen and said is listed as both."""
+        return hit.source != earlier.source and hit.match < PROBABLE
+
+    hits = _distinct(heapq.merge(*rankings, key=lambda hit: -hit.match), are_rivals)
     return list(islice(hits, None if query.all else query.top))
 
 
-def _distinct(hits: Iterable[Any]) -> Iterator[Any]:
-    """Less each moment that repeats an earlier one. What is probably both seen and said stays."""
+def _distinct(hits: Iterable[Any], are_rivals: Callable[[Moment, Moment], bool]) -> Iterator[Any]:
+    """Less each moment that repeats an earlier rival."""
     kept: dict[str, list[Moment]] = defaultdict(list)
     for hit in hits:
         if isinstance(hit, Moment):
-            rivals = (e for e in kept[hit.video] if e.source == hit.source or hit.match < PROBABLE)
-            if any(_repeats(hit, earlier) for earlier in rivals):
+            if any(_repeats(hit, own) and are_rivals(hit, own) for own in kept[hit.video]):
                 continue
             kept[hit.video].append(hit)
         yield hit

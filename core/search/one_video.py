@@ -18,20 +18,24 @@ from crossreel.core.search.query import Query
 from crossreel.core.search.speech.lines import subtitles_beside
 from crossreel.core.search.speech.match import Wording
 from crossreel.core.search.speech.searcher import SpeechSearcher, hit_of
-from crossreel.core.search.video_searcher import matches_of, moments_wanted, source_of
+from crossreel.core.search.video_searcher import moments_wanted, source_of
 
 
 def find_in(video: EncodedVideo, query: Query, speech: SpeechSearcher) -> list[Moment]:
     if query.picture and video.finder.encoders.ready_queries:  # the path is of a query's features
         query = replace(query, text=str(query.picture), picture=None)
-    found = (
-        [_like(video, query, query.picture)]
-        if query.picture
-        else [_seen(video, query), _said(video, query, speech)]
-    )
+    if query.picture:
+        return merged(query, [_ranked(query, _like(video, query, query.picture))])
+    seen = video.find(query.text, query.top, query.all)
+    seen = [replace(moment, source=source_of(video.finder)) for moment in seen]
+    said = _ranked(query, _said(video, query, speech))
     for note in query.notes:
         say(note)
-    return merged(query, [ranking(query, hits, list, len(hits)) for hits in found])
+    return merged(query, [seen, said])
+
+
+def _ranked(query: Query, moments: list[Moment]) -> list[Moment]:
+    return ranking(query, moments, list, len(moments))
 
 
 def _like(video: EncodedVideo, query: Query, path: Path) -> list[Moment]:
@@ -44,14 +48,6 @@ def _like(video: EncodedVideo, query: Query, path: Path) -> list[Moment]:
         moments_wanted(query, duration),
     )
     return [Moment(video.path, *own, match=by_picture.picture_match(own[2])) for own in moments]
-
-
-def _seen(video: EncodedVideo, query: Query) -> list[Moment]:
-    found = video.predict(query.text, moments_wanted(query, video.features.duration))
-    return [
-        Moment(video.path, start, end, score, match, source_of(video.finder))
-        for (start, end, score), match in zip(found.windows, matches_of(found), strict=True)
-    ]
 
 
 def _said(video: EncodedVideo, query: Query, speech: SpeechSearcher) -> list[Moment]:
@@ -75,8 +71,6 @@ def _said(video: EncodedVideo, query: Query, speech: SpeechSearcher) -> list[Mom
         return packed.getvalue()
 
     key = speech.encoder.key(speech.encoder.max_tokens, [line.text for line in lines])
-    cosines, wording = (
-        np.load(io.BytesIO(CACHE.get_or_make(key, encode))) @ asked,
-        Wording(query.text),
-    )
+    cosines = np.load(io.BytesIO(CACHE.get_or_make(key, encode))) @ asked
+    wording = Wording(query.text)
     return [hit_of(video.path, *own, wording) for own in zip(lines, cosines.tolist(), strict=True)]

@@ -11,8 +11,6 @@ from crossreel.core.formats.text_files import parse_text, reading
 from crossreel.core.media.listing import IMAGE_SUFFIXES
 from crossreel.core.runtime.errors import require
 
-PROBABLE = 0.5
-"""The least `match` of a hit that probably shows or says what was asked."""
 MAX_CHARACTERS = 2000
 
 

@@ -1,20 +1,22 @@
 """Some entries of one kind, in files that never change: a shard, and a matrix of vectors."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from crossreel.core import shards
 from crossreel.core.runtime import storage
-from crossreel.core.runtime.errors import UserError
+from crossreel.core.runtime.errors import UserError, first_line
 from crossreel.core.runtime.storage import Location
 
-_DAMAGE = (OSError, ValueError, EOFError, LookupError, TypeError, MemoryError, UserError)
+_ILL_FORMED = (ValueError, EOFError, LookupError, TypeError, SyntaxError, TokenError)
 
 
 @dataclass
@@ -71,46 +73,56 @@ class Segment:
     def offsets(self) -> np.ndarray:
         return np.cumsum([0, *self.rows])
 
-    @cached_property
-    def vectors(self) -> np.ndarray | None:
-        """Read whole, so that they stay as checked whatever then happens to the file."""
-        path = self.shard.with_suffix(".npy")
+    @contextmanager
+    def _noting_damage(self, positions: Iterable[int]) -> Iterator[None]:
+        """An outage or a refusal is no damage: an update would throw good entries away."""
         try:
+            yield
+        except (*_ILL_FORMED, OSError, UserError) as error:
+            cause = error.__cause__ or error
+            if not isinstance(cause, (*_ILL_FORMED, FileNotFoundError, UserError)):
+                raise UserError(
+                    f"Cannot read {self.shard.with_suffix('.*')}: {first_line(error)}. Check its "
+                    "disk, or delete those files and run `crossreel index` to make them again."
+                ) from error
+            self.damaged.update(positions)
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        """Read whole, so that they stay as checked whatever then happens to the file. No rows if
+        it is damaged."""
+        path = self.shard.with_suffix(".npy")
+        with self._noting_damage(range(len(self.keys))):
+            if isinstance(path, Path):  # a map refuses a header that claims more than is there
+                np.load(path, mmap_mode="r")
             matrix = np.load(
                 path if isinstance(path, Path) else io.BytesIO(storage.read_bytes(path))
             )
             if matrix.dtype != np.float16 or matrix.ndim != 2 or len(matrix) != self.offsets[-1]:
                 raise ValueError("not the matrix that was written")
-        except _DAMAGE:
-            self.damaged.update(range(len(self.keys)))
-            return None
-        for position, own in enumerate(np.split(matrix, self.offsets[1:-1])):
-            if self.checksums and _checksum(own) != self.checksums[position]:
-                self.damaged.add(position)
-                own[:] = 0
-        return matrix
+            for position, own in enumerate(np.split(matrix, self.offsets[1:-1])):
+                if self.checksums and _checksum(own) != self.checksums[position]:
+                    self.damaged.add(position)
+            if len(self.damaged) < len(self.keys):
+                return matrix
+        return np.empty((0, 0), np.float16)
 
     @cached_property
-    def _samples(self) -> tuple[shards.ShardSet, list[str]] | None:
-        try:
-            samples = shards.ShardSet([self.shard])
-        except _DAMAGE:
-            self.damaged.update(range(len(self.keys)))
-            return None
+    def _samples(self) -> tuple[shards.ShardSet, list[str]]:
+        samples = shards.ShardSet([self.shard])
         return samples, list(samples.entries)
 
     def read(self, position: int) -> Encoded | None:
         """None if the entry is damaged."""
-        if self.vectors is None or self._samples is None or position in self.damaged:
-            return None
-        samples, ids = self._samples
-        try:
-            fields = {name: bytes(own) for name, own in samples.read(ids[position]).items()}
-        except _DAMAGE:
-            self.damaged.add(position)
-            return None
-        sample = shards.Sample(self.keys[position], fields, samples.entries[ids[position]].facts)
-        return Encoded(sample, self.vectors[self.offsets[position] : self.offsets[position + 1]])
+        vectors = self.vectors[self.offsets[position] : self.offsets[position + 1]]
+        if position not in self.damaged:
+            with self._noting_damage(range(len(self.keys))):
+                samples, ids = self._samples
+                with self._noting_damage([position]):
+                    fields = {name: bytes(own) for name, own in samples.read(ids[position]).items()}
+                    facts = samples.entries[ids[position]].facts
+                    return Encoded(shards.Sample(self.keys[position], fields, facts), vectors)
+        return None
 
     def unloaded(self) -> "Segment":
         """To walk over an index that is larger than memory."""

@@ -52,7 +52,7 @@ class Shortlist:
             yield from sorted(found, key=lambda own: (own[0].paths, own[1]))
 
     def _scores(self, kind: str, query: np.ndarray) -> tuple[list[Segment], list[np.ndarray]]:
-        segments = [s for s in self.store.of_kind(kind) if s.offsets[-1] and s.vectors is not None]
+        segments = [s for s in self.store.of_kind(kind) if len(s.vectors)]
         half = torch.from_numpy(query).half()  # PyTorch sums the products in fp32
         scores = [torch.from_numpy(segment.vectors) @ half for segment in segments]
         return segments, [own.float().nan_to_num_(-1e4).numpy() for own in scores]

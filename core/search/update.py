@@ -8,7 +8,7 @@ from typing import Any
 
 from crossreel.core.formats.subtitles import SUBTITLE_SUFFIXES
 from crossreel.core.inference.saved_model import SavedModel
-from crossreel.core.inference.stream_files import SUFFIXES
+from crossreel.core.inference.stream_files import SUFFIXES, StreamFiles
 from crossreel.core.media.listing import IMAGE_SUFFIXES, list_files
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.claim import claimed
@@ -145,17 +145,14 @@ def _update_catalog(
     store = library.store
     folders = catalog.follow_moves(store.files, store.manifest["folders"], named)
     found, failed = catalog.identify(store.files, kinds)
-    require(found or not prune, f"No file in {' and '.join(named)} can be read. Check the disk.")
+    for folder in named if prune else ():
+        require(
+            any(catalog.is_under(path, [folder]) for path in found),
+            f"{folder} holds no file that can be read, so nothing is pruned. Mount its disk, or "
+            "leave it out to forget its files.",
+        )
     if len(store.manifest["sources"]) > 1:
-        streams = library.searcher.finder.streams
-        for path, own in found.items():
-            others = (
-                f for s in streams.encoders.streams[1:] for f in streams.files_of(Path(path), s)
-            )
-            own.streams = catalog.digests_beside(
-                path, (os.path.relpath(f, Path(path).parent) for f in others)
-            )
-            own.key = storage.digest_of(own.digest, [*own.streams.values()])
+        _key_by_every_stream(found, library.searcher.finder.streams)
     for path, names in subtitles.items():
         if file := found.get(path):
             file.subtitles = catalog.digests_beside(path, names)
@@ -167,6 +164,17 @@ def _update_catalog(
     store.manifest |= {"folders": named if prune else folders, "skipped": skipped}
     store.commit()
     return len(absent) if prune else 0
+
+
+def _key_by_every_stream(files: catalog.Files, streams: StreamFiles) -> None:
+    for path, file in files.items():
+        names = [
+            os.path.relpath(other, Path(path).parent)
+            for stream in streams.encoders.streams[1:]
+            for other in streams.files_of(Path(path), stream)
+        ]
+        file.streams = catalog.digests_beside(path, names)
+        file.key = storage.digest_of(file.digest, [*file.streams.values()])
 
 
 def _encode_what_is_new(library: Library, files: catalog.Files, encode: Encode) -> set[str]:

@@ -13,7 +13,7 @@ from crossreel.core import shards
 from crossreel.core.backbones.encoder import Arrays, Encoder
 from crossreel.core.data.stream_features import Encoders
 from crossreel.core.data.streams import join_query
-from crossreel.core.inference.finder import Finder
+from crossreel.core.inference.finder import Finder, Moment, occurrences
 from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.inference.saved_model import load_model
 from crossreel.core.models.dual_encoding import alignment
@@ -21,7 +21,7 @@ from crossreel.core.models.dual_encoding import model as dual
 from crossreel.core.models.dual_encoding.encoders import Sequences
 from crossreel.core.models.hubness import hubness
 from crossreel.core.models.moments import Pair
-from crossreel.core.models.vmrnet.model import VMRNet
+from crossreel.core.models.vmrnet.paper.version_1 import Version1
 from crossreel.core.runtime import hardware
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.parallel import batched
@@ -32,7 +32,7 @@ from crossreel.core.search.hits import ImageHit, VideoHit, ranking, shared_conce
 from crossreel.core.search.query import Query
 from crossreel.core.search.segment import Encoded
 from crossreel.core.search.shortlist import Candidate, Shortlist
-from crossreel.core.types import Prediction, frame_range
+from crossreel.core.types import frame_range
 
 _CLIP_SECONDS = 8.0
 _SHORTLISTED, _SHORTLISTED_FOR_A_NETWORK = 50, 20
@@ -64,9 +64,9 @@ class VideoSearcher:
             )
             self.finder = Finder(encoder=clip_encoders.backbone, fps=clip_encoders.streams[0].fps)
         elif described:
-            self.finder = Finder(
-                encoder=Encoder.restore(described, self.device, backbone, "The index")
-            )
+            whole_queries = described | {"max_tokens": None}  # no stored vector depends on that
+            encoder = Encoder.restore(whole_queries, self.device, backbone, "The index")
+            self.finder = Finder(encoder=encoder)
         else:
             self.finder = Finder(backbone=backbone)
         encoders = self.finder.encoders
@@ -85,7 +85,7 @@ class VideoSearcher:
     @property
     def bank(self) -> torch.Tensor:
         network = self.finder.network
-        if isinstance(network, VMRNet) and network.config.alignment:
+        if isinstance(network, Version1) and network.config.alignment:
             return network.alignment.bank
         return self.finder.common_bank
 
@@ -137,11 +137,10 @@ class VideoSearcher:
         else:
             encoded = by_picture.still_encoder(self.finder).encode(paths)
         for features in encoded:
-            yield (
-                features
-                if isinstance(features, str)
-                else self.entry(kind, features.arrays, features.duration)
-            )
+            if isinstance(features, str):
+                yield features
+            else:
+                yield self.entry(kind, features.arrays, features.duration)
 
     def entry(self, kind: str, arrays: Arrays, duration: float) -> Encoded:
         frames, network = arrays["embedding"], self.finder.network
@@ -167,10 +166,8 @@ class VideoSearcher:
 
     def clip_times(self, entry: Encoded) -> list[tuple[float, float]]:
         """The start and end of each of a video's rows."""
-        duration, starts = (
-            entry.sample.facts["duration"],
-            self.clip_starts(len(entry.arrays["embedding"])),
-        )
+        duration = entry.sample.facts["duration"]
+        starts = self.clip_starts(len(entry.arrays["embedding"]))
         return [(s / self.fps, min((s + self._clip_frames) / self.fps, duration)) for s in starts]
 
     def query_vectors(self, query: Query) -> dict[str, np.ndarray]:
@@ -224,25 +221,30 @@ class VideoSearcher:
         durations = [video.entry.sample.facts["duration"] for video in videos]
         counts = [moments_wanted(query, duration, len(videos)) for duration in durations]
         predictions = self.finder.predictor.predict(zip(pairs, durations, strict=True), max(counts))
-        places, clips = [], []
+        places, clips, source = [], [], source_of(self.finder)
         for video, pair, count, found in zip(videos, pairs, counts, predictions, strict=True):
-            for (start, end, _), match in zip(
-                found.windows[:count], matches_of(found), strict=False
-            ):
-                first, stop = frame_range((start * self.fps, end * self.fps), len(pair))
-                places.append((video.paths, start, end, match))
+            windows = zip(found.windows[:count], found.match, strict=False)
+            moments = [
+                Moment("", start, end, score, match) for (start, end, score), match in windows
+            ]
+            for own in occurrences(moments) if query.all else moments:
+                first, stop = frame_range((own.start * self.fps, own.end * self.fps), len(pair))
+                places.append((video.paths, own.start, own.end, own.match))
                 clips.append(pair.video["embedding"][first:stop])
+        if not clips:
+            return
         encoded = self._encode_clips(clips)
         with torch.no_grad():
             if self.model:
                 scores = self.model.score(asked, encoded)[0].tolist()
             else:
                 scores = alignment.similarity(asked.aligned, encoded.aligned)[0].tolist()
-        source = source_of(self.finder)
-        own, theirs = asked.concepts[0].cpu().numpy(), encoded.concepts.cpu().numpy()
+        asked_probs, theirs = asked.concepts[0].cpu().numpy(), encoded.concepts.cpu().numpy()
         for (paths, start, end, match), score, probs in zip(places, scores, theirs, strict=True):
             concepts = (
-                shared_concepts(own, probs, self.model.lexicon.concepts) if self.model else []
+                shared_concepts(asked_probs, probs, self.model.lexicon.concepts)
+                if self.model
+                else []
             )
             for path in paths:
                 yield VideoHit(path, start, end, round(score, 6), match, source, concepts=concepts)
@@ -258,7 +260,7 @@ class VideoSearcher:
         predictions = self._zero_shot.predict(((pair, 1 / self.fps) for pair in pairs), 1)
         for photo, found in zip(photos, predictions, strict=True):
             score = round(float(photo.entry.vectors[0] @ asked), 6)
-            yield from (ImageHit(path, score, [], matches_of(found)[0]) for path in photo.paths)
+            yield from (ImageHit(path, score, [], found.match[0]) for path in photo.paths)
 
     def _search_by_picture(self, query: Query, path: Path, shortlist: Shortlist) -> list[list[Any]]:
         picture = by_picture.encode_picture(self.finder, path)
@@ -266,14 +268,11 @@ class VideoSearcher:
 
         def moments(videos: list[Candidate]) -> Iterator[VideoHit]:
             for video in videos:
-                frames, duration = (
-                    video.entry.arrays["embedding"],
-                    video.entry.sample.facts["duration"],
-                )
+                frames = video.entry.arrays["embedding"]
+                duration = video.entry.sample.facts["duration"]
                 count = moments_wanted(query, duration, len(videos))
-                for moment in by_picture.similar_moments(
-                    frames, picture, self.fps, duration, count
-                ):
+                similar = by_picture.similar_moments(frames, picture, self.fps, duration, count)
+                for moment in similar:
                     match = by_picture.picture_match(moment[2])
                     yield from (VideoHit(path, *moment, match=match) for path in video.paths)
 
@@ -297,10 +296,6 @@ def _recipe(encoders: Encoders) -> list[Any]:
 
 def source_of(finder: Finder) -> str:
     return "speech" if finder.encoders.streams[0].source == "transcript" else "picture"
-
-
-def matches_of(found: Prediction) -> list[float]:
-    return found.match or [score for *_, score in found.windows]
 
 
 def moments_wanted(query: Query, duration: float, videos: int = 1) -> int:

@@ -35,7 +35,7 @@ _WORDS_LOOKED_UP = 8
 
 def chosen_models(
     transcribe: bool, whisper: str | Path | None, sentence_encoder: str | Path | None
-) -> dict[str, str]:
+) -> dict[str, Any]:
     """`SpeechSearcher`'s arguments from a command's flags, valid in any working directory."""
     chosen = {"whisper": ""} if transcribe else {}
     for role, name in ("whisper", whisper), ("sentence_encoder", sentence_encoder):

@@ -19,12 +19,13 @@ from waitress import wasyncore
 from werkzeug.exceptions import HTTPException
 
 from crossreel.core.media.images import Unreadable
+from crossreel.core.models.moments import PROBABLE
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.disk_cache import DiskCache
 from crossreel.core.runtime.errors import UserError, require
 from crossreel.core.search.hits import file_of
 from crossreel.core.search.index import Library
-from crossreel.core.search.query import PROBABLE, Query, names_a_picture
+from crossreel.core.search.query import Query, names_a_picture
 from crossreel.core.search.web import media
 
 _MOST_HITS, _MOST_UPLOADED_BYTES, _THREADS = 1000, 64 << 20, 32

@@ -1,5 +1,6 @@
 """An index follows its folders, and loses nothing to accidents."""
 
+import errno
 import functools
 import os
 import shutil
@@ -63,6 +64,9 @@ def test_folders_add_up_until_they_are_pruned(tmp_path, update, decoded):
     fill(first, 2), fill(second, 1, 2), video(third / "0.mp4", 3)
     assert len(names(update([first, second]))) == 3
     assert len({file for file, *_ in results(update(third))}) == 4
+    first.rename(tmp_path / "unmounted")
+    with pytest.raises(UserError, match="nothing is pruned"):
+        update([first, second], prune=True)
     assert names(update(second, prune=True)) == {"2.mp4"}
     assert len(decoded) == 4
 
@@ -127,6 +131,21 @@ def test_damage_costs_only_its_own_files_and_an_update_mends_it(
     assert names(out) == {"0.mp4", "1.mp4", "2.mp4"} - lost
     assert ("Damaged" in capsys.readouterr().err) == bool(lost)
     assert results(update()) == before and set(decoded) == lost
+
+
+def test_a_disk_that_fails_for_a_moment_costs_nothing(folder, update, decoded, monkeypatch):
+    def fail(path, *span):
+        if path.parent.name == "segments":
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path, *span)
+
+    read = storage.read_range
+    fill(folder, 2)
+    before = results(update())
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Input/output"):
+        patch.setattr(storage, "read_range", fail)
+        update()
+    assert results(update()) == before and len(decoded) == 2
 
 
 def test_an_index_shrinks_and_small_updates_are_merged(folder, update):
