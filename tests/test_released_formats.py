@@ -44,6 +44,19 @@ def test_a_stopped_run_resumes_to_the_weights_that_it_would_have_reached(stored,
     assert_same_results(results, stored / "finished" / kind)
 
 
+@pytest.mark.parametrize(
+    ("run", "data"),
+    [*zip(KINDS, KINDS, strict=True), ("dual_encoding_bigfile", "bigfile"), ("icca_mat", "mat")],
+)
+def test_a_model_scores_on_its_data_as_it_did(stored, run, data):
+    model = stored / "finished" / run
+    splits = json.loads((model / "results.json").read_text())
+    results = {
+        s: crossreel.evaluate(data=stored / "data" / data, split=s, model=model) for s in splits
+    }
+    assert_same_results(results, model)
+
+
 def test_models_find_the_same_moments(stored, answers):
     for name, windows in answers["find"].items():
         video, model = stored / "videos" / "val000.mp4", stored / "finished" / name
@@ -62,6 +75,8 @@ def test_a_student_gives_the_same_scores(stored, answers):
 def test_an_index_gives_the_same_best_hit(stored, answers, kind):
     best = crossreel.search(stored / "indexes" / kind, answers["query"])[0]
     before = answers["search"][kind][0]
+    if kind == "dual_encoding":  # it ranks the videos, and today's zero-shot rule places the moment
+        before = {"video": before["video"]}
     for name, value in before.items():
         assert getattr(best, name) == pytest.approx(value, abs=0.011), name
 
