@@ -54,7 +54,7 @@ def test_config_values_are_read_by_type():
         ("epochs: many", "'many'.*epochs"),
         ("epochs: 1\nepochs: 2", "given twice"),
         ("model:\n\twidth: 8", "line 2"),
-        ("model: {heads: 7}", "7 heads"),
+        ("model: {members: 0}", "model.members"),
         ("optimizer: {lr: nan}", "lr"),
         ("a: &a [x]\nb: [*a, *a]", "alias"),
         ("[" * 50_000, "not valid YAML"),
@@ -119,8 +119,8 @@ def test_a_plugins_model_trains_and_pickles_by_value(tiny, tmp_path):
     from ray import cloudpickle
 
     (tmp_path / "mine.py").write_text(
-        "from crossreel.trainers.vmrnet import MomentTask\n"
-        "class Mine(MomentTask):\n"
+        "from crossreel.trainers.vmrnet import VMRNetTask\n"
+        "class Mine(VMRNetTask):\n"
         "    name = 'mine'\n"
         "    def score(self, metrics): return 1234.5\n"
     )
@@ -185,7 +185,9 @@ def test_commands_import_only_what_they_need_and_print_clean_json(trained, sourc
     out, modules = run_and_list_imports(
         "find", sources / "videos/val000.mp4", "red: [ball]", "--model", run, "--top=2", "--json"
     )
-    assert [list(moment) for moment in json.loads(out)] == [["video", "start", "end", "score"]] * 2
+    assert [list(hit)[:5] for hit in json.loads(out)] == [
+        ["video", "start", "end", "score", "match"]
+    ] * 2
     assert "torch" in modules and not {"ray", "deepspeed"} & modules
 
 

@@ -172,6 +172,7 @@ def test_bf16_trains_like_fp32(trained, kind, zero):
         for run in (trained(kind), trained(kind, engine__precision="bf16", engine__zero=zero))
     ]
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.05)
+    assert torch.nn.functional.linear is torch._C._nn.linear  # which ZeRO 3 replaces
 
 
 def test_streamed_features_agree_with_cached_ones(trained):

@@ -70,11 +70,7 @@ class Engine:
         config: RunConfig,
         world: World,
     ) -> None:
-        self.world, self.zero, self.passes = (
-            world,
-            config.engine.zero or 0,
-            config.engine.accumulation,
-        )
+        self.world, self.zero = world, config.engine.zero or 0
         self.model = model.to(world.device).train()
         state, self.trained = model.state_dict(), {}
         for name, parameter in model.named_parameters():
@@ -107,6 +103,7 @@ class Engine:
         self._deepspeed = _import_deepspeed(world.device)
         # It keeps a copy of the process group, which may be that of an earlier run.
         self._deepspeed.utils.groups._WORLD_GROUP = None
+        self._linear = F.linear
         with redirect_stdout(sys.stderr):
             self._engine, *_ = self._deepspeed.initialize(
                 model=Objective(model, losses, config, world),
@@ -181,6 +178,7 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
+        F.linear = self._linear  # ZeRO 3 replaces it for the whole process
 
 
 def _parameter_groups(
