@@ -48,7 +48,7 @@ def _layout(chart: Chart) -> dict[str, Any] | None:
         return None
     xs, ys = np.concatenate(list(lines.values())).T
     xs, ys = np.append(xs, list(chart.marks.values())), np.append(ys, list(chart.levels.values()))
-    x, x_ticks = _axis(xs, _LEFT, _RIGHT, whole=bool(np.ptp(xs) > 1.5))
+    x, x_ticks = _axis(xs, _LEFT, _RIGHT, whole=bool(np.ptp(xs) >= 1))
     y, y_ticks = _axis(ys, _BOTTOM, _TOP)
     return {
         "lines": {n: np.c_[x(own[:, 0]), y(own[:, 1])].tolist() for n, own in lines.items()},
