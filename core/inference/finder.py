@@ -1,12 +1,12 @@
 """Find moments in a user's own videos."""
 
-import filecmp
+import io
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -27,6 +27,7 @@ from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.inference.saved_model import load_model
 from crossreel.core.inference.stream_files import StreamFiles
 from crossreel.core.media.cut import write_clip
+from crossreel.core.media.images import Unreadable
 from crossreel.core.media.listing import MediaFolder
 from crossreel.core.media.sampling import Sampling
 from crossreel.core.media.video import read_frames
@@ -237,15 +238,16 @@ class EncodedVideo:
         self._require_pictures("--clips")
         files = []
         for moment in moments:
+            try:
+                write_clip(Path(self.path), moment.start, moment.end, clip := io.BytesIO())
+            except Unreadable as error:
+                raise UserError(f"Cannot cut {self.path}: {error}. Check the file.") from error
             stem = f"{Path(self.path).stem}_{moment.start:.2f}-{moment.end:.2f}"
             names = (folder / f"{stem}{f'_{n}' if n > 1 else ''}.mp4" for n in count(1))
-            taken = list(takewhile(Path.exists, names))
-            file = folder / f"{stem}{f'_{len(taken) + 1}' if taken else ''}.mp4"
-            with storage.atomic_writer(file) as out:
-                write_clip(Path(self.path), moment.start, moment.end, out)
-            if same := [other for other in taken if filecmp.cmp(file, other, shallow=False)]:
-                file.unlink()
-            files.append((*same, file)[0])
+            files.append(
+                next(f for f in names if not f.exists() or f.read_bytes() == clip.getvalue())
+            )
+            storage.write_bytes(files[-1], clip.getvalue())
         return files
 
     def draw(self, moments: Sequence[Moment], png: Path, query: str | None = None) -> None:

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -95,6 +96,18 @@ def test_find_replaces_no_file_that_it_did_not_write(sources, tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "photo.png")
     with pytest.raises(crossreel.UserError, match="is not a timeline"):
         find(timeline=tmp_path / "photo.png")
+
+
+def test_a_full_disk_under_a_clip_is_named(sources, tmp_path, monkeypatch):
+    def full(file):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    video = crossreel.Finder(backbone=sources / "backbone").encode(sources / "videos/val000.mp4")
+    moments = video.find("red", top=1)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(crossreel.UserError, match=r"Cannot write .*val000.*No space"):
+        video.cut(moments, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_predict_never_overwrites_other_files(sources):
