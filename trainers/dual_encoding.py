@@ -16,7 +16,13 @@ from crossreel.core.data.features import Features
 from crossreel.core.data.prepare_videos import Sources, prepare_videos
 from crossreel.core.formats.annotations import read_queries
 from crossreel.core.formats.feature_files import unit_rows
-from crossreel.core.metrics.retrieval import first_hit_ranks, recall_metrics
+from crossreel.core.metrics.retrieval import (
+    RECALL_AT,
+    chance_median_rank,
+    chance_recall,
+    first_hit_ranks,
+    recall_metrics,
+)
 from crossreel.core.models import words
 from crossreel.core.models.dual_encoding import losses
 from crossreel.core.models.dual_encoding.concepts import count_concepts
@@ -231,9 +237,18 @@ class CaptionTask(Task[DualEncodingConfig]):
         clips = self.splits[split]
         if not len(clips.pairs):
             return _NO_OUTCOME
-        rng = np.random.default_rng(0)
-        texts, videos = (rng.normal(size=(len(own), 16)) for own in (clips.texts, clips.clips))
-        return _by_inner_product(texts, videos, clips)
+        metrics: dict[str, float] = {}
+        recalls = {}
+        for direction, asked, items, missed in (
+            ("t2v", clips.pairs[:, 0], len(clips.clips), clips.missed_captions),
+            ("v2t", clips.pairs[:, 1], len(clips.texts), clips.missed_videos),
+        ):
+            right = np.append(np.bincount(asked), np.zeros(missed, int))
+            own = {f"{direction}_R@{k}": 100 * chance_recall(items, right, k) for k in RECALL_AT}
+            recalls |= own
+            metrics |= {name: round(float(values.mean()), 2) for name, values in own.items()}
+            metrics[f"{direction}_MedR"] = chance_median_rank(items, right)
+        return _outcome(metrics, recalls, clips)
 
     def score(self, metrics: dict[str, float]) -> float:
         return metrics["SumR"]
@@ -271,9 +286,15 @@ def _recalls(score: Score, texts: Encoded, videos: Encoded, clips: CaptionedClip
         metrics |= {
             f"{direction}_{name}": v for name, v in recall_metrics(ranks[direction]).items()
         }
+    return _outcome(metrics, {f"t2v_R@{k}": 100.0 * (ranks["t2v"] <= k) for k in RECALL_AT}, clips)
+
+
+def _outcome(
+    metrics: dict[str, float], recalls: dict[str, np.ndarray], clips: CaptionedClips
+) -> Outcome:
     metrics["SumR"] = round(sum(value for name, value in metrics.items() if "R@" in name), 2)
     names = [caption.video for caption in clips.captions] + [""] * clips.missed_captions
-    by_query = {f"t2v_R@{k}": 100.0 * (ranks["t2v"] <= k) for k in (1, 5, 10)}
+    by_query = {name: recalls[name] for name in CaptionTask.headline}
     return Outcome(metrics, np.unique(names, return_inverse=True)[1], by_query)
 
 

@@ -318,11 +318,11 @@ class PairTask(Task[ICCAConfig]):
         missed = sum(bool(row["labels"]) for row in self.splits[split].missed)
         return _Search(found[0], found[-1], precisions(found[0], found[-1], self.top, missed))
 
-    def _outcome(self, search: _Search | None, split: str) -> Outcome:
+    def _outcome(self, search: _Search | None, split: str, by_chance: bool = False) -> Outcome:
         if not search:
             return _NO_OUTCOME
         missed = [(len(r["captions"]) or 1, bool(r["labels"])) for r in self.splits[split].missed]
-        return pair_outcome(search.asked, search.precisions, self.top, missed)
+        return pair_outcome(search.asked, search.precisions, self.top, missed, by_chance)
 
     def outcome(self, model: ICCA | Student, split: str) -> Outcome:
         student = model.student if isinstance(model, ICCA) else model
@@ -337,16 +337,11 @@ class PairTask(Task[ICCAConfig]):
         return self._outcome(search, split)
 
     def chance(self, split: str) -> Outcome:
-        def scrambled(modality: str, rows: Tensor) -> Tensor:
-            """By the features' content, so that it is the same on any number of workers."""
-            seeds = (
-                int(storage.digest(modality.encode() + row.tobytes()), 16)
-                for row in rows.cpu().numpy()
-            )
-            drawn = np.stack([np.random.default_rng(seed).normal(size=16) for seed in seeds])
-            return F.normalize(torch.from_numpy(drawn).float()).to(rows.device)
-
-        return self._outcome(self._search(scrambled, split, frozen=True), split)
+        """Equal scores leave the gallery in its fixed shuffle."""
+        search = self._search(
+            lambda _, rows: torch.ones_like(rows[:, :1]).float(), split, frozen=True
+        )
+        return self._outcome(search, split, by_chance=True)
 
     def score(self, metrics: dict[str, float]) -> float:
         """mR and the mAPs, as fractions. A model that is behind zero-shot in any one ranks last."""

@@ -1,9 +1,10 @@
-"""ICCA's recipes and ablations over three seeds, beside CCA and plain label classifiers.
+"""ICCA's recipes and ablations on the test split, beside CCA and plain label classifiers.
 
-python -m benchmarks.accuracy.icca_ablations DATA BACKBONE WORK_FOLDER
+python -m benchmarks.accuracy.icca_ablations DATA WORK_FOLDER SEEDS [ROW...]
 """
 
 import json
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,8 @@ from torch import Tensor
 
 import crossreel
 from benchmarks.step_rows import CONFIGS
-from crossreel.core.data.pair_features import label_matrix
+from crossreel.core.data.pairs.features import mean_of_each
+from crossreel.core.data.pairs.sets import label_matrix
 from crossreel.core.metrics.retrieval import label_precision
 from crossreel.core.runtime.world import World
 from crossreel.trainers.icca import ICCAConfig, PairTask
@@ -24,15 +26,22 @@ from crossreel.trainers.icca import ICCAConfig, PairTask
 Embeddings = dict[str, list[Tensor]]
 """For each split, the images' and the texts'."""
 _SPLITS = ("train", "val", "test")
-_NO_LABELS = {"model.label_share": 0}
-# Losses are ablated with the student's label predictions off, which would hide the teacher.
+_PAPER = {"config": CONFIGS / "icca_mirflickr.yaml"}
+_PAPERS_STEPS = 100 * 23_000 // 100
+"""Of that recipe on MIRFlickr-25K."""
+_COMMON_SPACE = {"model.pair_share": 0, "model.label_share": 0}
 _ROWS: dict[str, dict[str, Any]] = {
     "default": {},
-    "paper": {"config": CONFIGS / "icca_mirflickr.yaml"},
-    "common space only": _NO_LABELS,
-    **{f"no {loss}": _NO_LABELS | {f"loss.{loss}": 0} for loss in ("mat", "con", "cal", "cla")},
-    "no graph": _NO_LABELS | {"model.graph": False},
+    "no labels": {"model.pair_share": 1},
+    "no pairs": {"model.pair_share": 0},
+    "no teacher": {"model.teacher": False},
+    "common space only": _COMMON_SPACE,
+    "labels only": {"model.pair_share": 0, "model.teacher": False},
+    "paper": _PAPER,
+    "paper's steps": _PAPER,
+    "paper's steps, no teacher": _PAPER | {"model.label_share": 1, "model.teacher": False},
 }
+_METRICS = {"mR": ".1f", "i2t_mAP": ".3f", "t2i_mAP": ".3f"}
 
 
 def cca(features: Embeddings) -> Iterator[Embeddings]:
@@ -89,16 +98,17 @@ def classifiers(features: Embeddings, labels: Tensor, one_label_each: bool) -> I
     )
 
 
-def baselines(data: str, backbone: str) -> dict[str, list[float]]:
+def baselines(task: PairTask) -> dict[str, list[float]]:
     """Both get the default recipe's standardised features, and their settings are chosen on val."""
-    task = PairTask(ICCAConfig(data=data, backbone=backbone), World())
-    task.prepare()
     standardise, features, labels = task.build_model().student.standardise, {}, {}
-    for split in _SPLITS:
-        rows = task.features.splits[split].rows
-        raw = zip(standardise.values(), task.features.of(split, np.arange(len(rows))), strict=True)
-        features[split] = [scale(own.cpu()) for scale, own in raw]
-        labels[split] = label_matrix(rows, task.label_names)
+    for name in _SPLITS:
+        split = task.splits[name]
+        texts = mean_of_each(task.features.take("text", split.texts), np.diff(split.starts))
+        raw = zip(
+            standardise.values(), (task.features.take("image", split.images), texts), strict=True
+        )
+        features[name] = [scale(own.cpu()) for scale, own in raw]
+        labels[name] = label_matrix(split.label_sets, task.label_names)[split.set_of]
 
     def both_ways(embedded: Embeddings, split: str) -> list[float]:
         def by_inner_product(queries: Tensor, gallery: Tensor) -> float:
@@ -121,20 +131,26 @@ def baselines(data: str, backbone: str) -> dict[str, list[float]]:
     }
 
 
-def main(data: str, backbone: str, work: str) -> None:
-    for name, (by_image, by_text) in baselines(data, backbone).items():
-        print(f"| {name} | {by_image:.3f} | {by_text:.3f} |", flush=True)
-    for name, options in _ROWS.items():
-        results = []
-        for seed in range(3):
+def main(data: str, work: str, seeds: str, *names: str) -> None:
+    task = PairTask(ICCAConfig(data=data), World())
+    task.prepare()
+    if not names or "baselines" in names:
+        for name, (by_image, by_text) in baselines(task).items():
+            print(f"| {name} | | {by_image:.3f} | {by_text:.3f} |", flush=True)
+    for name in [name for name in _ROWS if name in (names or _ROWS)]:
+        options, results = _ROWS[name] | {"backbone": task.config.backbone}, []
+        if "steps" in name:
+            options["epochs"] = math.ceil(_PAPERS_STEPS / math.ceil(len(task.costs) / 100))
+        for seed in range(int(seeds)):
             run = Path(work) / f"{name} {seed}"
             if not (run / "results.json").exists():
-                crossreel.train("icca", data=data, backbone=backbone, run=run, seed=seed, **options)
-            metrics = json.loads((run / "results.json").read_text())["test"]
-            results.append([metrics["i2t_mAP"], metrics["t2i_mAP"]])
-        cells = [
-            f"{np.mean(own):.3f} ± {np.std(own, ddof=1):.3f}" for own in zip(*results, strict=True)
-        ]
+                crossreel.train("icca", data=data, run=run, seed=seed, **options)
+            results.append(json.loads((run / "results.json").read_text())["test"])
+        cells = []
+        for metric, form in _METRICS.items():
+            own = [metrics[metric] for metrics in results]
+            spread = f" ± {np.std(own, ddof=1):{form}}" if len(own) > 1 else ""
+            cells.append(f"{np.mean(own):{form}}{spread}")
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crossreel.core.metrics.retrieval import RECALL_AT, Precision, label_precision, own_ranks
+from crossreel.core.metrics.retrieval import (
+    RECALL_AT,
+    Precision,
+    chance_recall,
+    label_precision,
+    own_ranks,
+)
 from crossreel.core.types import Outcome
 
 
@@ -48,25 +54,34 @@ def precisions(asked: Embedded, gallery: Embedded, top: int, missed: int) -> dic
 
 
 def pair_outcome(
-    split: Embedded, found: dict[str, Precision], top: int, missed: list[tuple[int, bool]]
+    split: Embedded,
+    found: dict[str, Precision],
+    top: int,
+    missed: list[tuple[int, bool]],
+    by_chance: bool = False,
 ) -> Outcome:
     """Each caption is a query for its image, and each image a query for any of its captions.
 
     `missed` holds, for each sample that could not be read, its number of captions and whether it
-    has labels. Its queries score zero.
+    has labels. Its queries score zero. `by_chance` gives the recall expected of random rankings.
     """
     samples, everyone = np.arange(len(split.images)), len(split.images) + len(missed)
-    captions = np.append(np.bincount(split.owners), [count for count, _ in missed])
-    by_text = own_ranks(split.captions, split.owners, split.images, samples)
-    by_image = own_ranks(split.images, samples, split.captions, split.owners)
+    texts, pictures = (split.captions, split.owners), (split.images, samples)
     by_query = {}
-    for direction, ranks, owners, counts in (
-        ("t2i", by_text, split.owners, captions),
-        ("i2t", by_image, samples, np.ones(everyone)),
+    for direction, (queries, owners), (gallery, gallery_owners), missed_queries in (
+        ("t2i", texts, pictures, [count for count, _ in missed]),
+        ("i2t", pictures, texts, [1] * len(missed)),
     ):
-        for k in RECALL_AT:
-            hits = np.bincount(owners, ranks <= k, everyone)
-            by_query[f"{direction}_R@{k}"] = 100 * _by_sample(hits, counts)
+        if by_chance:
+            right = np.bincount(gallery_owners)[owners]
+            hits = [chance_recall(len(gallery), right, k) for k in RECALL_AT]
+        else:
+            ranks = own_ranks(queries, owners, gallery, gallery_owners)
+            hits = [ranks <= k for k in RECALL_AT]
+        counts = np.append(np.bincount(owners), missed_queries)
+        for k, own in zip(RECALL_AT, hits, strict=True):
+            sums = np.bincount(owners, own, everyone)
+            by_query[f"{direction}_R@{k}"] = 100 * _by_sample(sums, counts)
     by_query["mR"] = np.mean(list(by_query.values()), 0)
     metrics = {name: round(float(own.mean()), 2) for name, own in by_query.items()}
     has_labels = np.append(split.labels.any(1), [has for _, has in missed])

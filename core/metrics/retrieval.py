@@ -4,6 +4,7 @@ Ties never flatter: they are broken by a fixed shuffle of the gallery, so consta
 chance, however the gallery is ordered.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
@@ -124,6 +125,21 @@ def own_ranks(
             for rows in blocks
         ]
     )
+
+
+def chance_recall(items: int, right: np.ndarray, k: int) -> np.ndarray:
+    """For each query, the chance that a random k of the items hold one of its `right` ones."""
+    counts, count_of = np.unique(right, return_inverse=True)
+    drawn = np.arange(min(k, items))
+    all_wrong = [((items - count - drawn).clip(0) / (items - drawn)).prod() for count in counts]
+    return 1 - np.array(all_wrong)[count_of]
+
+
+def chance_median_rank(items: int, right: np.ndarray) -> float:
+    def is_past_half(k: int) -> bool:
+        return chance_recall(items, right, k).mean() >= 0.5 - 1e-9
+
+    return float(bisect_left(range(items + 1), True, key=is_past_half))
 
 
 def recall_metrics(ranks: np.ndarray) -> dict[str, float]:

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import tarfile
+from itertools import permutations
 
 import h5py
 import numpy as np
@@ -21,6 +22,7 @@ from crossreel.core.data.features import DeviceBudget
 from crossreel.core.data.pairs import prepare_tars
 from crossreel.core.data.pairs.features import PairFeatures, open_pairs
 from crossreel.core.metrics.pairs import Embedded, pair_outcome, precisions
+from crossreel.core.metrics.retrieval import chance_median_rank, chance_recall
 from crossreel.core.runtime.world import World
 from crossreel.core.shards.table import local_table
 from crossreel.trainers.icca import ICCAConfig, PairTask
@@ -211,6 +213,14 @@ def test_a_caption_that_many_images_have_earns_no_more_than_chance():
     assert [outcome.metrics[name] for name in ("t2i_R@1", "i2t_R@5", "i2t_R@10")] == [1, 5, 10]
 
 
+def test_chance_is_the_mean_over_all_rankings():
+    firsts = np.array([min(order.index(0), order.index(1)) + 1 for order in permutations(range(5))])
+    for k in range(1, 8):
+        expected = [np.mean(firsts <= k), 0, min(k / 5, 1)]
+        assert chance_recall(5, np.array([2, 0, 1]), k) == pytest.approx(expected)
+    assert chance_median_rank(5, np.array([2])) == np.median(firsts)
+
+
 def test_evaluate_gives_a_runs_figures_and_the_untrained_model_is_zero_shot(sources, trained):
     run, places = trained("icca"), {"data": sources / "icca", "backbone": sources / "backbone"}
     results = results_of(run)
@@ -223,6 +233,7 @@ def test_evaluate_gives_a_runs_figures_and_the_untrained_model_is_zero_shot(sour
     task.prepare()
     assert task.outcome(task.build_model().eval(), "val").metrics == zero_shot
     assert results["baselines"].keys() == {"zero-shot", "chance"}
+    assert results["baselines"]["chance"]["test"]["t2i_R@5"] == round(100 * 5 / 9, 2)
     behind = zero_shot | {"mR": zero_shot["mR"] - 0.01, "i2t_mAP": 1, "t2i_mAP": 1}
     assert task.score(behind) < task.score(zero_shot)
 
