@@ -25,7 +25,14 @@ from crossreel.core.metrics.pairs import Embedded, pair_outcome, precisions
 from crossreel.core.metrics.retrieval import RECALL_LEVELS, Precision
 from crossreel.core.models.icca import losses
 from crossreel.core.models.icca.config import LossConfig, ModelConfig, Widths
-from crossreel.core.models.icca.model import ICCA, MODALITIES, Batch, Student, collate
+from crossreel.core.models.icca.model import (
+    ICCA,
+    MODALITIES,
+    Batch,
+    Student,
+    collate,
+    known_label_sets,
+)
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.parallel import batched
@@ -167,11 +174,14 @@ class PairTask(Task[ICCAConfig]):
         self.label_sets = label_matrix(sets, self.label_names)
         self.costs = np.broadcast_to(1.0, len(train))
         self.most_captions = int(np.diff(train.starts).max())
+        one_label_each = bool(self.label_sets.sum(1).max() == 1)
+        self.known_sets = known_label_sets(self.label_sets, np.bincount(train.set_of))
         self.widths = Widths(
             *self.features.widths,
             len(self.label_names),
-            one_label_each=bool(self.label_sets.sum(1).max() == 1),
+            one_label_each,
             aligned=self.shares_a_space and pair_share > 0,
+            label_sets=len(self.known_sets) if pair_share and not one_label_each else 0,
         )
         self.label_vectors = self._label_vectors()
         evaluated = [name for name in ("val", "test") if name in self.splits]
@@ -221,6 +231,8 @@ class PairTask(Task[ICCAConfig]):
         model.student.fit(
             "text", (texts if self.config.model.pair_share else mean_of_each(texts, counts)).cpu()
         )
+        if self.widths.label_sets:
+            model.student.label_sets[:] = torch.from_numpy(self.known_sets)
         return model
 
     def raw_features(self, modality: str, rows: np.ndarray, frozen: bool = False) -> Tensor:

@@ -35,7 +35,7 @@ class ModelConfig:
     dropout: float = 0.5
     input_dropout: float = 0.2
     standardise: bool = True
-    pair_share: float = added(0.5, before=0.0)
+    pair_share: float = added(0.35, before=0.0)
     label_share: float = 0.9
     teacher: bool = True
 
@@ -88,3 +88,5 @@ class Widths:
     one_label_each: bool
     aligned: bool = False
     """Whether the student starts from the features' own cosine."""
+    label_sets: int = 0
+    """How many sets of labels the student knows. With none, it ranks by a series."""

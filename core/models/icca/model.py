@@ -19,8 +19,11 @@ from crossreel.kernels.gcn import Graph
 
 MODALITIES = ("image", "text")
 # The chance of sharing any label rises with the sum over labels of -log(1 - p q). These powers of
-# p q, with their weights, approximate that, and so make it an inner product.
+# p q, with their weights, approximate that, and so make it an inner product. The sum has no
+# ceiling, and would outweigh what is learned from pairs: such students use label sets instead.
 _ANY_SHARED_LABEL = {1: 1.0, 2: 0.7, 4: 0.7, 8: 0.7, 16: 0.7, 32: 0.7}
+_BESIDE_LABEL_SETS = {1: 0.01}  # only so that an embedding still tells its labels
+_MOST_LABEL_SETS = 256
 _PAIRED_WIDTH, _FIRST_SCALE = 128, 20.0
 _HIDDEN = -1e4
 """A logit that counts for nothing. Infinity would turn a weight of 0 into NaN."""
@@ -226,6 +229,13 @@ class StudentSide(nn.Module):
         return self.out(self.body(features))
 
 
+def known_label_sets(sets: np.ndarray, uses: np.ndarray) -> np.ndarray:
+    """The commonest of the training sets, and each label alone."""
+    commonest = sets[np.argsort(-uses, kind="stable")[:_MOST_LABEL_SETS]]
+    alone = np.eye(sets.shape[1], dtype=bool)
+    return np.concatenate([commonest[commonest.sum(1) > 1], alone])
+
+
 class Parts(NamedTuple):
     """What a student says of its inputs. A part that it lacks has no columns."""
 
@@ -238,6 +248,7 @@ class Parts(NamedTuple):
 
 class Student(Model):
     kind = "icca"
+    label_sets: Tensor
 
     def __init__(self, config: ModelConfig, widths: Widths) -> None:
         super().__init__()
@@ -253,6 +264,8 @@ class Student(Model):
         )
         sides = {m: StudentSide(config, n, sum(self.sizes)) for m, n in inputs.items()}
         self.sides = nn.ModuleDict(sides)
+        if widths.label_sets:
+            self.register_buffer("label_sets", torch.zeros(widths.label_sets, widths.labels))
         if config.pair_share:
             self.log_scale = nn.Parameter(torch.tensor([_FIRST_SCALE]).log())
         if widths.aligned:  # all else is then constant, so it ranks as the features' cosine does
@@ -284,15 +297,19 @@ class Student(Model):
         return logits.softmax(1) if self.widths.one_label_each else logits.sigmoid()
 
     def _powers(self) -> tuple[dict[int, float], float]:
-        """The series that ranks by labels, and the most that it can sum to."""
+        """The series of label probabilities, and the largest squared length of `_by_labels`."""
         if self.widths.one_label_each:
             return {1: 1.0}, 1.0
-        return _ANY_SHARED_LABEL, self.widths.labels * sum(_ANY_SHARED_LABEL.values())
+        powers = _BESIDE_LABEL_SETS if self.widths.label_sets else _ANY_SHARED_LABEL
+        return powers, self.widths.labels * sum(powers.values()) + self.widths.label_sets**0.5
 
     def probs_in(self, embeddings: Tensor) -> Tensor:
         """The label probabilities that `embed` put in, or no columns if it put none."""
-        by_labels = F.normalize(embeddings[:, sum(self.sizes[:2]) :]) * self._powers()[1] ** 0.5
-        return by_labels[:, : self.widths.labels]
+        (powers, most), by_labels = (
+            self._powers(),
+            F.normalize(embeddings[:, sum(self.sizes[:2]) :]),
+        )
+        return by_labels[:, : self.widths.labels] * (most / powers[1]) ** 0.5
 
     def parts(self, outputs: Tensor, features: Tensor | None) -> Parts:
         """From a side's outputs and, where the student is aligned, the features themselves."""
@@ -316,11 +333,21 @@ class Student(Model):
     def _by_labels(self, modality: str, logits: Tensor) -> Tensor:
         probs, (powers, most) = self.probs(logits), self._powers()
         series = torch.cat([weight**0.5 * probs**power for power, weight in powers.items()], 1)
+        if self.widths.label_sets:
+            series = torch.cat([series, self._by_label_sets(modality, logits)], 1)
         # Normalising would hide how sure a prediction is. Instead, each modality makes up its
         # length in a column that the other leaves at zero.
         slack = series.new_zeros(len(series), 2)
         slack[:, MODALITIES.index(modality)] = (most - series.square().sum(1)).clamp_min(0).sqrt()
         return torch.cat([series, slack], 1)
+
+    def _by_label_sets(self, modality: str, logits: Tensor) -> Tensor:
+        """The chance of sharing a label, as a sum over sets: that the text's labels are this set,
+        times that the image has any of them. It levels off at 1, so the pairs rank the top."""
+        balance = self.widths.label_sets**0.25  # gives both sides the same largest length
+        if modality == "text":
+            return (logits @ self.label_sets.T).softmax(1) * balance
+        return -(F.logsigmoid(-logits) @ self.label_sets.T).expm1() / balance
 
 
 class ICCA(nn.Module):

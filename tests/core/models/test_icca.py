@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from benchmarks.baselines import icca as dense
 from crossreel.core.models.icca import losses
 from crossreel.core.models.icca.config import LossConfig, ModelConfig, Widths
-from crossreel.core.models.icca.model import ICCA, collate
+from crossreel.core.models.icca.model import ICCA, Student, collate
 from crossreel.core.runtime.world import World
 from crossreel.core.types import Share
 
@@ -92,3 +92,18 @@ def test_samples_with_no_label_teach_the_teacher_nothing():
     terms = losses.teacher_losses(model, batch, LossConfig(), World())
     batch.images[-4:], batch.texts[-4:] = 5, -3
     torch.testing.assert_close(losses.teacher_losses(model, batch, LossConfig(), World()), terms)
+
+
+def test_with_every_label_set_known_the_score_is_the_chance_of_sharing_a_label():
+    sets = torch.cartesian_prod(*[torch.arange(2.0)] * 3)[1:]
+    config = ModelConfig(student_hidden=0, pair_share=0, teacher=False)
+    student = Student(config, Widths(4, 4, 3, False, label_sets=7)).eval()
+    student.label_sets[:], features = sets, torch.randn(6, 4)
+    image, text = (
+        student.sides[m](student.standardise[m](features)).sigmoid() for m in ("image", "text")
+    )
+    both, embedded = image[:, None] * text, student.embed("image", features)
+    given_a_label = (1 - (1 - both).prod(2)) / (1 - (1 - text).prod(1))
+    cosines = embedded @ student.embed("text", features).T
+    torch.testing.assert_close(cosines * (0.03 + 7**0.5), given_a_label + 0.01 * both.sum(2))
+    torch.testing.assert_close(student.probs_in(embedded), image)
