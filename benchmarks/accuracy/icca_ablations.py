@@ -20,6 +20,7 @@ from benchmarks.step_rows import CONFIGS
 from crossreel.core.data.pairs.features import mean_of_each
 from crossreel.core.data.pairs.sets import label_matrix
 from crossreel.core.metrics.retrieval import label_precision
+from crossreel.core.runtime.process import tune_for_throughput
 from crossreel.core.runtime.world import World
 from crossreel.trainers.icca import ICCAConfig, PairTask
 
@@ -38,6 +39,7 @@ _ROWS: dict[str, dict[str, Any]] = {
     "common space only": _COMMON_SPACE,
     "labels only": {"model.pair_share": 0, "model.teacher": False},
     "paper": _PAPER,
+    "paper, tenfold rate": _PAPER | {"optimizer.lr": 1e-4},
     "paper's steps": _PAPER,
     "paper's steps, no teacher": _PAPER | {"model.label_share": 1, "model.teacher": False},
 }
@@ -132,6 +134,7 @@ def baselines(task: PairTask) -> dict[str, list[float]]:
 
 
 def main(data: str, work: str, seeds: str, *names: str) -> None:
+    tune_for_throughput()
     task = PairTask(ICCAConfig(data=data), World())
     task.prepare()
     if not names or "baselines" in names:

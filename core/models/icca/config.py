@@ -35,7 +35,7 @@ class ModelConfig:
     dropout: float = 0.5
     input_dropout: float = 0.2
     standardise: bool = True
-    pair_share: float = added(0.35, before=0.0)
+    pair_share: float = added(0.3, before=0.0)
     label_share: float = 0.9
     teacher: bool = True
 
