@@ -163,7 +163,11 @@ class PairTask(Task[ICCAConfig]):
 
     def prepare(self) -> None:
         self.open(["train", *self.data.splits])
-        train, pair_share = self.splits["train"], self.config.model.pair_share
+        train, pair_share = (
+            self.splits["train"],
+            self.config.model.pair_share_for(self.shares_a_space),
+        )
+        self.pair_share = pair_share
         self.label_names = label_names(train) if pair_share < 1 else []
         require(
             self.label_names or pair_share,
@@ -228,9 +232,7 @@ class PairTask(Task[ICCAConfig]):
         text_rows, counts = train.texts_of(spread)
         texts = self.features.take("text", text_rows)
         model.student.fit("image", self.features.take("image", train.images[spread]).cpu())
-        model.student.fit(
-            "text", (texts if self.config.model.pair_share else mean_of_each(texts, counts)).cpu()
-        )
+        model.student.fit("text", (texts if self.pair_share else mean_of_each(texts, counts)).cpu())
         if self.widths.label_sets:
             model.student.label_sets[:] = torch.from_numpy(self.known_sets)
         return model
@@ -259,7 +261,7 @@ class PairTask(Task[ICCAConfig]):
         train, own = self.splits["train"], share.positions_or_stand_in
         rng = np.random.default_rng([self.config.seed, share.epoch, share.batch[0]])
         samples = share.batch[own]
-        if self.config.model.pair_share:
+        if self.pair_share:
             chosen = train.one_text_of(samples, rng.random(len(share.batch))[own])
             return train.images[samples], chosen, np.ones(len(own), int)
         text_rows, counts = train.texts_of(samples)
@@ -358,7 +360,7 @@ class PairTask(Task[ICCAConfig]):
     def score(self, metrics: dict[str, float]) -> float:
         """mR and the mAPs, as fractions. A model that is behind zero-shot in any one ranks last."""
         units = dict.fromkeys(metrics.keys() & _PRECISIONS, 1.0)
-        if self.config.model.pair_share or not units:
+        if self.pair_share or not units:
             units["mR"] = 0.01
         floors = {name: self._floor.get(name, 0) for name in units}
         return sum(
@@ -368,7 +370,7 @@ class PairTask(Task[ICCAConfig]):
 
     def describe(self) -> dict[str, Any]:
         return {
-            "model": asdict(self.config.model),
+            "model": asdict(replace(self.config.model, pair_share=self.pair_share)),
             "widths": asdict(self.widths),
             "labels": self.label_names,
             "vocabulary": self.features.vocabulary,

@@ -21,7 +21,8 @@ class ModelConfig:
         standardise: Centre and scale the features by the training set, after signed square roots
             unless the two sides share a space.
         pair_share: The share of a similarity that is learned from the pairs themselves. With 1, or
-            with no labels, it is all of it.
+            with no labels, it is all of it. Default: 0.5 where images and texts already share a
+            space, else 0.3.
         label_share: Of the rest, the share that comes from the student's label predictions. What
             is left comes from the teacher's common space.
         teacher: Off, the student learns from the pairs and the labels alone.
@@ -35,7 +36,7 @@ class ModelConfig:
     dropout: float = 0.5
     input_dropout: float = 0.2
     standardise: bool = True
-    pair_share: float = added(0.3, before=0.0)
+    pair_share: float | None = added(None, before=0.0)
     label_share: float = 0.9
     teacher: bool = True
 
@@ -45,14 +46,17 @@ class ModelConfig:
             "model.width must be from 1 to 8192, and the other widths positive.",
         )
         require(
-            all(0 <= x <= 1 for x in (self.alpha, self.pair_share, self.label_share))
+            all(0 <= x <= 1 for x in (self.alpha, self.pair_share or 0, self.label_share))
             and all(0 <= x < 1 for x in (self.dropout, self.input_dropout)),
             "model.alpha, the shares and the dropout rates must be from 0 to 1.",
         )
         require(
-            self.teacher or self.pair_share or self.label_share,
+            self.teacher or self.pair_share != 0 or self.label_share,
             "With no teacher, model.pair_share or model.label_share must be above 0.",
         )
+
+    def pair_share_for(self, aligned: bool) -> float:
+        return (0.5 if aligned else 0.3) if self.pair_share is None else self.pair_share
 
 
 @dataclass

@@ -253,9 +253,10 @@ class Student(Model):
     def __init__(self, config: ModelConfig, widths: Widths) -> None:
         super().__init__()
         self.config, self.widths = config, widths
+        self.pair_share = config.pair_share_for(widths.aligned)
         inputs = {modality: getattr(widths, modality) for modality in MODALITIES}
         self.sizes = [
-            (widths.image if widths.aligned else _PAIRED_WIDTH) if config.pair_share else 0,
+            (widths.image if widths.aligned else _PAIRED_WIDTH) if self.pair_share else 0,
             config.width if config.teacher and widths.labels else 0,
             widths.labels if config.label_share else 0,
         ]
@@ -266,7 +267,7 @@ class Student(Model):
         self.sides = nn.ModuleDict(sides)
         if widths.label_sets:
             self.register_buffer("label_sets", torch.zeros(widths.label_sets, widths.labels))
-        if config.pair_share:
+        if self.pair_share:
             self.log_scale = nn.Parameter(torch.tensor([_FIRST_SCALE]).log())
         if widths.aligned:  # all else is then constant, so it ranks as the features' cosine does
             for side in sides.values():
@@ -323,7 +324,7 @@ class Student(Model):
         chance that the two share a label."""
         outputs = self.sides[modality](self.standardise[modality](features))
         paired, common, logits = self.parts(outputs, features if self.widths.aligned else None)
-        rest = 1 - self.config.pair_share
+        rest = 1 - self.pair_share
         share = self.config.label_share if self.config.teacher else 1.0
         blocks = [(1 - rest) ** 0.5 * unit(paired), (rest * (1 - share)) ** 0.5 * unit(common)]
         if logits.shape[1]:
