@@ -9,7 +9,7 @@
 import argparse
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from PIL import Image, ImageDraw
 
 import crossreel
 from crossreel.core.formats.annotations import read_queries
+from crossreel.core.formats.subtitles import Cue
 from crossreel.core.metrics.moments import iou
 from crossreel.core.search.hits import merged
 from crossreel.core.search.query import Query
@@ -108,25 +109,18 @@ def measure(reels: Path, work: Path, split: str, **models: Any) -> dict[str, Any
 def fit(reels: Path) -> dict[str, Any]:
     """Each query of the dev talks against each of their lines. The reels' training captions are
     queries that no line answers."""
-    lines, encoder = (
-        [line for talk in read_talks("dev") for line in talk.lines],
-        SpeechSearcher().encoder,
-    )
+    talks, speech = read_talks("dev"), SpeechSearcher()
+    lines = [line for talk in talks for line in talk.lines]
     queries = [(text, row) for row, line in enumerate(lines) for text in line[1:]]
     queries += [(query.text, -1) for query in read_queries(reels / "train.jsonl")]
 
-    def embed(texts: Sequence[str], documents: bool) -> np.ndarray:
-        return np.array(
-            [own["embedding"] for own, _ in encoder.encode_texts(texts, documents)], float
-        )
+    entries = (speech.entry([Cue(0, 0, line[0]) for line in talk.lines]) for talk in talks)
+    said = np.concatenate([entry.vectors for entry in entries])
 
     def pairs() -> Iterator[list[float]]:
-        said = embed([line[0] for line in lines], True)
-        for (text, answer), asked in zip(
-            queries, embed([q for q, _ in queries], False), strict=True
-        ):
-            for row, cosine in enumerate(said @ asked):
-                yield [*Wording(text).features(lines[row][0], cosine), 1.0, row == answer]
+        for text, answer in queries:
+            for row, similarity in enumerate(said @ speech.query_vector(Query(text))):
+                yield [*Wording(text).features(lines[row][0], similarity), 1.0, row == answer]
 
     table = torch.tensor(np.array(list(pairs()), float))
     weights = torch.zeros(table.shape[1] - 1, dtype=table.dtype, requires_grad=True)

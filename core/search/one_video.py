@@ -70,7 +70,9 @@ def _said(video: EncodedVideo, query: Query, speech: SpeechSearcher) -> list[Mom
         np.save(packed := io.BytesIO(), speech.entry(lines).vectors)
         return packed.getvalue()
 
-    key = speech.encoder.key(speech.encoder.max_tokens, [line.text for line in lines])
-    cosines = np.load(io.BytesIO(CACHE.get_or_make(key, encode))) @ asked
+    key = speech.encoder.key("lines in context", [line.text for line in lines])
+    similarities = np.load(io.BytesIO(CACHE.get_or_make(key, encode))) @ asked
     wording = Wording(query.text)
-    return [hit_of(video.path, *own, wording) for own in zip(lines, cosines.tolist(), strict=True)]
+    return [
+        hit_of(video.path, *own, wording) for own in zip(lines, similarities.tolist(), strict=True)
+    ]

@@ -9,10 +9,26 @@ import numpy as np
 from crossreel.core.search.speech.lines import words_of
 
 # A logistic regression on `Wording.features`: see benchmarks/accuracy/speech_search.py.
-WEIGHTS, BIAS = np.array([24.8, 0.6, 3.0]), -10.6
-_QUOTE_LOGIT = 4.0
+WEIGHTS, BIAS = np.array([20.2, 0.8, 3.4]), -8.9
+_QUOTE_LOGIT, _NAME_LOGIT = 4.0, 1.0
+_NEIGHBOURS = 10
+"""On each side."""
 _SHORTEST_QUOTE = 4
 """Letters. Every talk says "the"."""
+
+
+def in_context(embeddings: np.ndarray) -> np.ndarray:
+    """The vectors of a video's lines, in order, for a query's embedding followed by a 1.
+
+    A query often names the topic, which the line that it means leaves to its neighbours. So each
+    line gains their mean, and loses its own likeness to it: a line that only states the topic
+    would otherwise answer every query.
+    """
+    own, rows = embeddings.astype(np.float64), np.arange(len(embeddings))
+    sums = np.pad(own.cumsum(0), ((1, 0), (0, 0)))
+    first, stop = (rows - _NEIGHBOURS).clip(0), (rows + _NEIGHBOURS + 1).clip(max=len(own))
+    context = (sums[stop] - sums[first] - own) / (stop - first - 1).clip(_NEIGHBOURS / 2)[:, None]
+    return np.column_stack([own + context, -(own * context).sum(1)]).astype(np.float16)
 
 
 def spelled(text: str) -> str:
@@ -51,19 +67,21 @@ class Wording:
         phrase = self.phrase.strip()
         return len(phrase) >= _SHORTEST_QUOTE or not (phrase.isascii() and phrase.isalpha())
 
-    def features(self, line: str, cosine: float) -> list[float]:
-        """The cosine, the share of the query's words that are said, and whether one of its
+    def features(self, line: str, similarity: float) -> list[float]:
+        """The similarity, the share of the query's words that are said, and whether one of its
         names or numbers is among those."""
         shared = self.weights.keys() & spelled(line).split()
         said = sum(self.weights[word] for word in shared) / (sum(self.weights.values()) or 1)
-        return [cosine, said, float(bool(shared & self._names))]
+        return [similarity, said, float(bool(shared & self._names))]
 
-    def logit(self, line: str, cosine: float) -> float:
-        logit = float(WEIGHTS @ self.features(line, cosine)) + BIAS
-        if self.weights and self.phrase in spelled(line):
-            is_name = self.phrase.strip() in _names(line)
-            if self._is_quotable or is_name:
-                return max(logit, 0) + _QUOTE_LOGIT + cosine
+    def logit(self, line: str, similarity: float) -> float:
+        logit = float(WEIGHTS @ self.features(line, similarity)) + BIAS
+        said, is_name = spelled(line), self.phrase.strip() in _names(line)
+        if self.weights and self.phrase in said and (self._is_quotable or is_name):
+            return max(logit, 0) + _QUOTE_LOGIT + similarity
+        rare = [f" {name} " for name in self._names if len(name) > 2]
+        if rare and all(name in said for name in rare):
+            return max(logit, _NAME_LOGIT + similarity)
         return logit
 
 

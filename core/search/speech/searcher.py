@@ -24,7 +24,7 @@ from crossreel.core.search.query import Query
 from crossreel.core.search.segment import Encoded, Segment
 from crossreel.core.search.shortlist import Candidate, Shortlist
 from crossreel.core.search.speech.lines import lines_of, read_tracks
-from crossreel.core.search.speech.match import Wording, sigmoid, spelled
+from crossreel.core.search.speech.match import Wording, in_context, sigmoid, spelled
 from crossreel.core.search.speech.whisper import DEFAULT_WHISPER, Whisper
 
 _SHORTLISTED_LINES = 100
@@ -107,10 +107,12 @@ class SpeechSearcher:
         times = shards.array_sample("", {"times": np.array([line[:2] for line in lines], float)})
         words = {"txt": "\n".join(texts), "words": "\n".join(map(spelled, texts))}
         fields = {**times.fields, **{name: text.encode() for name, text in words.items()}}
-        return Encoded(shards.Sample("", fields), np.stack([vectors[text] for text in texts]))
+        return Encoded(
+            shards.Sample("", fields), in_context(np.stack([vectors[text] for text in texts]))
+        )
 
     def query_vector(self, query: Query) -> np.ndarray:
-        return query.encode_text(self.encoder, "speech")["embedding"].astype(np.float32)
+        return np.append(query.encode_text(self.encoder, "speech")["embedding"], 1).astype("f4")
 
     def search(self, query: Query, shortlist: Shortlist) -> list[VideoHit]:
         asked, wording = self.query_vector(query), Wording(query.text)
@@ -123,12 +125,12 @@ class SpeechSearcher:
         def hits_of(rows: list[tuple[Candidate, int]]) -> Iterator[VideoHit]:
             for video, row in rows:
                 start, end = video.entry.arrays["times"][row].tolist()
-                line, cosine = (
+                line, similarity = (
                     Cue(start, end, video.entry.lines[row]),
                     video.entry.vectors[row] @ asked,
                 )
                 yield from (
-                    hit_of(path, line, float(cosine), wording, VideoHit) for path in video.paths
+                    hit_of(path, line, float(similarity), wording, VideoHit) for path in video.paths
                 )
 
         rows = chain(first, shortlist.rows("speech", asked))
@@ -165,7 +167,7 @@ class SpeechSearcher:
 
 
 def hit_of(
-    video: str, line: Cue, cosine: float, wording: Wording, kind: type[Moment] = Moment
+    video: str, line: Cue, similarity: float, wording: Wording, kind: type[Moment] = Moment
 ) -> Any:
-    logit = round(wording.logit(line.text, cosine), 6)
+    logit = round(wording.logit(line.text, similarity), 6)
     return kind(video, line.start, line.end, logit, round(sigmoid(logit), 6), "speech", line.text)

@@ -136,7 +136,7 @@ def test_exported_vectors_answer_encoded_queries(folder, tmp_path, update):
     scores = [asked[row["kind"]] @ row["vector"] for row in rows]
     found = next(hit for hit in library.search("a blue ball", 99) if file_of(hit) == str(photo))
     assert scores[4] == pytest.approx(found.score, abs=1e-4)
-    assert scores[6] == pytest.approx(1, abs=1e-2) and rows[6]["text"] == "a blue ball"
+    assert scores[6] > scores[5] and rows[6]["text"] == "a blue ball"
     with pytest.raises(UserError, match="not an earlier export"):
         crossreel.export(library.folder, out=photo)
 

@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 
 import crossreel
 from crossreel import Library, UserError
+from crossreel.core.formats.feature_files import unit_rows
 from crossreel.core.formats.subtitles import Cue
 from crossreel.core.media.tracks import SPEECH_RATE
 from crossreel.core.search.one_video import find_in
 from crossreel.core.search.query import Query
 from crossreel.core.search.speech.lines import lines_of, subtitles_beside
+from crossreel.core.search.speech.match import in_context
 from crossreel.core.search.speech.searcher import SpeechSearcher
 from crossreel.core.search.speech.whisper import Whisper, sounding_windows
 from tests.core.media.numbered_videos import write
@@ -42,6 +44,9 @@ def test_a_line_a_name_or_a_number_is_found_by_search_and_by_find(folder, update
         for hit, *_ in (library.search(query), find_in(encoded, Query(query), speech)):
             assert (hit.video, hit.source) == (str(talk), "speech") and hit.match > 0.9
             assert (hit.start, hit.end, hit.text) == LINES[line]
+    assert said(library.search("is 4217 mentioned", 200, all=True)).count(
+        ("talk.mp4", 20, LINES[2][2])
+    )
     assert {hit.source for hit in library.search("okonkwo", 200)} == {"speech", "picture"}
 
 
@@ -108,6 +113,14 @@ def test_whisper_gets_every_sound_once_and_no_long_silence(stretches):
         )
         times_heard[first : first + len(window)] += 1
     assert (times_heard[sound > 0] == 1).all()
+
+
+def test_a_line_that_only_states_the_topic_does_not_answer_every_query():
+    topic, *details = np.eye(7)
+    lines = unit_rows(np.array([topic, *(0.4 * topic + own for own in details)]))
+    query = unit_rows((topic + 0.5 * details[3])[None])[0]
+    assert (lines @ query).argmax() == 0
+    assert (in_context(lines) @ np.append(query, 1)).argmax() == 4
 
 
 def test_cues_become_sentences():
