@@ -27,7 +27,6 @@ from crossreel.core.metrics.moments import iou
 from crossreel.core.search.hits import merged
 from crossreel.core.search.query import Query
 from crossreel.core.search.shortlist import Shortlist
-from crossreel.core.search.speech.match import Wording
 from crossreel.core.search.speech.searcher import SpeechSearcher
 
 _VOICES = [
@@ -119,12 +118,13 @@ def fit(reels: Path) -> dict[str, Any]:
 
     def pairs() -> Iterator[list[float]]:
         for text, answer in queries:
-            for row, similarity in enumerate(said @ speech.query_vector(Query(text))):
-                yield [*Wording(text).features(lines[row][0], similarity), 1.0, row == answer]
+            wording = speech.wording(Query(text), asked := speech.query_vector(Query(text)))
+            for row, similarity in enumerate(said @ asked):
+                yield [*wording.features(lines[row][0], similarity), 1.0, row == answer]
 
     table = torch.tensor(np.array(list(pairs()), float))
     weights = torch.zeros(table.shape[1] - 1, dtype=table.dtype, requires_grad=True)
-    ridge = torch.tensor([0.01, 0.2, 0.2, 0], dtype=table.dtype)  # few queries have a name
+    ridge = torch.tensor([0.01, 0.2, 0.2, 0.01, 0], dtype=table.dtype)  # few queries have a name
     solver = torch.optim.LBFGS([weights], max_iter=500, line_search_fn="strong_wolfe")
 
     def loss() -> torch.Tensor:
@@ -136,8 +136,11 @@ def fit(reels: Path) -> dict[str, Any]:
         return total
 
     solver.step(loss)
-    *slopes, bias = (round(weight, 1) for weight in weights.tolist())
-    return {"weights": slopes, "bias": bias}
+    *slopes, bias = weights.tolist()
+    # Hits merge with those of pictures, whose match is for one video in nine holding the answer.
+    present = float(table[:, -1].sum())
+    bias += np.log((len(queries) * len(talks) - present) / present / 8)
+    return {"weights": [round(slope, 1) for slope in slopes], "bias": round(bias, 1)}
 
 
 def main() -> None:

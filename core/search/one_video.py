@@ -16,7 +16,6 @@ from crossreel.core.search import by_picture
 from crossreel.core.search.hits import merged, ranking
 from crossreel.core.search.query import Query
 from crossreel.core.search.speech.lines import subtitles_beside
-from crossreel.core.search.speech.match import Wording
 from crossreel.core.search.speech.searcher import SpeechSearcher, hit_of
 from crossreel.core.search.video_searcher import moments_wanted, source_of
 
@@ -72,7 +71,7 @@ def _said(video: EncodedVideo, query: Query, speech: SpeechSearcher) -> list[Mom
 
     key = speech.encoder.key("lines in context", [line.text for line in lines])
     similarities = np.load(io.BytesIO(CACHE.get_or_make(key, encode))) @ asked
-    wording = Wording(query.text)
+    wording = speech.wording(query, asked)
     return [
         hit_of(video.path, *own, wording) for own in zip(lines, similarities.tolist(), strict=True)
     ]

@@ -9,8 +9,9 @@ import numpy as np
 from crossreel.core.search.speech.lines import words_of
 
 # A logistic regression on `Wording.features`: see benchmarks/accuracy/speech_search.py.
-WEIGHTS, BIAS = np.array([20.2, 0.8, 3.4]), -8.9
+WEIGHTS, BIAS = np.array([19.3, 1.0, 3.3, -12.2]), -6.4
 _QUOTE_LOGIT, _NAME_LOGIT = 4.0, 1.0
+_MOST_SCENE_LIKENESS = 0.12
 _NEIGHBOURS = 10
 """On each side."""
 _SHORTEST_QUOTE = 4
@@ -56,9 +57,11 @@ def _names(text: str) -> set[str]:
 
 
 class Wording:
-    """A query's words."""
+    """A query's words. `scene_likeness` is its mean cosine with everyday descriptions of video:
+    one that reads like those probably asks for what is seen."""
 
-    def __init__(self, query: str) -> None:
+    def __init__(self, query: str, scene_likeness: float) -> None:
+        self._scene_likeness = min(max(scene_likeness, 0), _MOST_SCENE_LIKENESS)
         self.phrase, self._names = spelled(query), _names(query)
         self.weights = {word: _weight(word) for word in self.phrase.split()}
 
@@ -68,11 +71,11 @@ class Wording:
         return len(phrase) >= _SHORTEST_QUOTE or not (phrase.isascii() and phrase.isalpha())
 
     def features(self, line: str, similarity: float) -> list[float]:
-        """The similarity, the share of the query's words that are said, and whether one of its
-        names or numbers is among those."""
+        """The similarity, the share of the query's words that are said, whether one of its names
+        or numbers is among those, and its likeness to a scene's description."""
         shared = self.weights.keys() & spelled(line).split()
         said = sum(self.weights[word] for word in shared) / (sum(self.weights.values()) or 1)
-        return [similarity, said, float(bool(shared & self._names))]
+        return [similarity, said, float(bool(shared & self._names)), self._scene_likeness]
 
     def logit(self, line: str, similarity: float) -> float:
         logit = float(WEIGHTS @ self.features(line, similarity)) + BIAS

@@ -15,7 +15,7 @@ from crossreel.core import shards
 from crossreel.core.backbones.encoder import Encoder, FeatureConfig
 from crossreel.core.data.streams import DEFAULT_SENTENCE_ENCODER
 from crossreel.core.formats.subtitles import Cue
-from crossreel.core.inference.finder import Moment
+from crossreel.core.inference.finder import Finder, Moment
 from crossreel.core.media.images import Unreadable
 from crossreel.core.runtime import hardware
 from crossreel.core.runtime.errors import UserError
@@ -114,8 +114,16 @@ class SpeechSearcher:
     def query_vector(self, query: Query) -> np.ndarray:
         return np.append(query.encode_text(self.encoder, "speech")["embedding"], 1).astype("f4")
 
+    def wording(self, query: Query, vector: np.ndarray) -> Wording:
+        return Wording(query.text, float(vector[:-1] @ self._scenes))
+
+    @cached_property
+    def _scenes(self) -> np.ndarray:
+        return Finder(encoder=self.encoder).common_bank.mean(0).cpu().numpy()
+
     def search(self, query: Query, shortlist: Shortlist) -> list[VideoHit]:
-        asked, wording = self.query_vector(query), Wording(query.text)
+        asked = self.query_vector(query)
+        wording = self.wording(query, asked)
         count = max(_SHORTLISTED_LINES, query.top)
         by_words = filter(
             None, (shortlist.open_row(*at) for at in self._with_words(wording, shortlist))

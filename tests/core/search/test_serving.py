@@ -207,7 +207,7 @@ def test_odd_names_shapes_and_formats_are_shown(page, url, monkeypatch):
     page.get_by_text("caf�.mp4").first.click()
     page.wait_for_function("() => document.querySelector('video').played.length")
 
-    monkeypatch.setattr("crossreel.core.search.web.server.PROBABLE", 0.99)
+    monkeypatch.setattr("crossreel.core.search.web.server.PROBABLE", 0.97)
     Image.new("RGB", (30, 20), "red").save(png := io.BytesIO(), "PNG")
     page.set_input_files(
         "#upload", {"name": "a.png", "mimeType": "image/png", "buffer": png.getvalue()}
