@@ -97,12 +97,13 @@ def carry_back_kernel(
 
 
 def _launch(kernel: Any, weight: Tensor, offsets: Tensor, *arguments: Tensor | int) -> None:
-    """The fewest sequences that `tl.dot` takes, to spread a batch over the most programs."""
+    """The fewest sequences that `tl.dot` takes, to spread a batch over the most programs. Those
+    are still too few to share a multiprocessor, so each may use all the registers."""
     sequences = len(offsets) - 1
     columns, inner = (32, 16) if weight.dtype == torch.float32 else (64, 64)
     kernel[triton.cdiv(sequences, 16), 2](
         *arguments, offsets, sequences, weight.shape[2],
-        ROWS=16, COLUMNS=columns, STEP=inner, num_warps=4, num_stages=3,
+        ROWS=16, COLUMNS=columns, STEP=inner, num_warps=4, num_stages=3, maxnreg=255,
     )  # fmt: skip
 
 
