@@ -238,7 +238,7 @@ class CaptionTask(Task[DualEncodingConfig]):
         if not len(clips.pairs):
             return _NO_OUTCOME
         metrics: dict[str, float] = {}
-        recalls = {}
+        recalls: dict[str, np.ndarray] = {}
         for direction, asked, items, missed in (
             ("t2v", clips.pairs[:, 0], len(clips.clips), clips.missed_captions),
             ("v2t", clips.pairs[:, 1], len(clips.texts), clips.missed_videos),

@@ -385,10 +385,12 @@ class PairTask(Task[ICCAConfig]):
                 curves[split] = {name: own.at_recall for name, own in search.precisions.items()}
                 lines = {name: (recall, own) for name, own in curves[split].items()}
                 charts.append(Chart(f"Precision on {split}", "recall", dict(lines)))
-        path = run / "precision_recall.json"
-        self.world.on_leader(
-            lambda: curves and storage.write_json(path, {"recall": recall, **curves})
-        )
+
+        def write_curves() -> None:
+            if curves:
+                storage.write_json(run / "precision_recall.json", {"recall": recall, **curves})
+
+        self.world.on_leader(write_curves)
         reviews = {split: self._review(split, own) for split, own in self._searches.items()}
         return replace(self.report_mistakes(run, reviews), charts=charts)
 

@@ -1,6 +1,6 @@
 """`--tune`: put a backbone's towers into a task's model, in a way that suits the device."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
 import psutil
@@ -44,7 +44,7 @@ class Tuning:
         frames = StoredFrames(frames) if isinstance(frames, ShardSet) else frames
         self.encoder, world = cache.encoder, cache.world
         self.settings = TuneConfig(config.tune, config.tune_layers, config.tune_rank)
-        self.sides: Collection[Side] = ("vision", "text") if texts is None or texts else ("vision",)
+        self.sides: list[Side] = ["vision", "text"] if texts is None or texts else ["vision"]
         self.checkpointing = False
         towers = self.new_towers()
         free = min(world.gather(_free_memory(world.device, world.size // world.nodes)))

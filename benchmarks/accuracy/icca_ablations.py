@@ -141,7 +141,8 @@ def main(data: str, work: str, seeds: str, *names: str) -> None:
         for name, (by_image, by_text) in baselines(task).items():
             print(f"| {name} | | {by_image:.3f} | {by_text:.3f} |", flush=True)
     for name in [name for name in _ROWS if name in (names or _ROWS)]:
-        options, results = _ROWS[name] | {"backbone": task.config.backbone}, []
+        options: dict[str, Any] = _ROWS[name] | {"backbone": task.config.backbone}
+        results = []
         if "steps" in name:
             options["epochs"] = math.ceil(_PAPERS_STEPS / math.ceil(len(task.costs) / 100))
         for seed in range(int(seeds)):

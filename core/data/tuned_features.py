@@ -170,7 +170,8 @@ class Tuner:
 
     def _pixels(self, frames: Sequence[Frame]) -> Callable[[Sequence[Frame]], tuple[Tensor]]:
         ids, epoch = list(dict.fromkeys(id_ for id_, _ in frames)), self.epoch
-        wanted, jpegs = set(frames), {}
+        wanted = set(frames)
+        jpegs: dict[Frame, bytes] = {}
         for id_, own in zip(ids, self.frames.jpegs(ids), strict=True):
             numbered = (((id_, number), jpeg) for number, jpeg in enumerate(own))
             jpegs |= {frame: bytes(jpeg) for frame, jpeg in numbered if frame in wanted}

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from crossreel.core.formats.pair_sources import parse_labels
 from crossreel.core.formats.splits import parse_split, split_named
@@ -58,7 +58,7 @@ def find_tars(source: str) -> dict[Location, str]:
     else:
         try:
             names = list(islice(braceexpand(source, escape=False), _MOST_TARS + 1))
-        except UnbalancedBracesError:
+        except ValueError:  # a lone brace is part of the name
             names = [source]
         require(len(names) <= _MOST_TARS, f"{source} names over {_MOST_TARS:,} tars. Check it.")
         tars = [storage.locate(name) for name in dict.fromkeys(names)]

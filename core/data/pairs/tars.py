@@ -131,7 +131,7 @@ class TarPairs(PairSet):
         """`read(part, offsets)` gives the items at those rows of a part."""
         firsts, order = np.array(self._firsts[modality]), np.argsort(rows, kind="stable")
         part_of = np.searchsorted(firsts, rows, side="right") - 1
-        groups = [(part, list(own)) for part, own in groupby(order, part_of.__getitem__)]
+        groups = [(int(part), list(own)) for part, own in groupby(order, part_of.__getitem__)]
 
         def read_group(group: tuple[int, list[int]]) -> list[Any]:
             return read(self._parts[group[0]], rows[group[1]] - firsts[group[0]])

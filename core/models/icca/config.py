@@ -22,7 +22,7 @@ class ModelConfig:
             unless the two sides share a space.
         pair_share: The share of a similarity that is learned from the pairs themselves. With 1, or
             with no labels, it is all of it. Default: 0.5 where images and texts already share a
-            space, else 0.3.
+            space, else 0.1.
         label_share: Of the rest, the share that comes from the student's label predictions. What
             is left comes from the teacher's common space.
         teacher: Off, the student learns from the pairs and the labels alone.
@@ -56,7 +56,7 @@ class ModelConfig:
         )
 
     def pair_share_for(self, aligned: bool) -> float:
-        return (0.5 if aligned else 0.3) if self.pair_share is None else self.pair_share
+        return (0.5 if aligned else 0.1) if self.pair_share is None else self.pair_share
 
 
 @dataclass

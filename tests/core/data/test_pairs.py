@@ -23,6 +23,7 @@ from crossreel.core.data.pairs import prepare_tars
 from crossreel.core.data.pairs.features import PairFeatures, open_pairs
 from crossreel.core.metrics.pairs import Embedded, pair_outcome, precisions
 from crossreel.core.metrics.retrieval import chance_median_rank, chance_recall
+from crossreel.core.runtime import storage
 from crossreel.core.runtime.world import World
 from crossreel.core.shards.table import local_table
 from crossreel.trainers.icca import ICCAConfig, PairTask
@@ -329,7 +330,8 @@ def test_tars_train_like_their_manifest_and_are_not_copied(
 def test_tars_are_split_by_name_or_by_content(sources, rows, tmp_path, capsys):
     for name, own in (("train/0", rows[:40]), ("train/1", rows[:40]), ("set-test-0", rows[39:])):
         write_tar(tmp_path / f"{name}.tar", members_of(own, sources))
-    crossreel.prepare_pairs(source=tmp_path, out=tmp_path / "data")
+    storage.copy_files(tmp_path, storage.locate("memory://tars"))
+    crossreel.prepare_pairs(source="memory://tars", out=tmp_path / "data")
     data = Dataset(tmp_path / "data", "pairs")
     pairs = open_pairs(data, data.splits)
     assert {name: len(own) for name, own in pairs.splits.items()} == {
@@ -340,6 +342,7 @@ def test_tars_are_split_by_name_or_by_content(sources, rows, tmp_path, capsys):
     train, val = ({*pairs.contents(pairs.splits[name].images)} for name in ("train", "val"))
     assert not train & val and len(data.manifest["overlap"]["test"]) == 1
     assert [row["captions"] for row in pairs.rows("test")] == [[row["text"]] for row in rows[39:]]
+    assert len({*pairs.jpegs(pairs.splits["val"].images)}) == 4
     assert "72 train, 8 val, 19 test" in capsys.readouterr().err
 
 
