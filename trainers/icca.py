@@ -25,14 +25,8 @@ from crossreel.core.metrics.pairs import Embedded, pair_outcome, precisions
 from crossreel.core.metrics.retrieval import RECALL_LEVELS, Precision
 from crossreel.core.models.icca import losses
 from crossreel.core.models.icca.config import LossConfig, ModelConfig, Widths
-from crossreel.core.models.icca.model import (
-    ICCA,
-    MODALITIES,
-    Batch,
-    Student,
-    collate,
-    known_label_sets,
-)
+from crossreel.core.models.icca.model import ICCA, Batch, collate
+from crossreel.core.models.icca.student import MODALITIES, Student, known_label_sets
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.parallel import batched
@@ -358,8 +352,8 @@ class PairTask(Task[ICCAConfig]):
         return self._outcome(search, split, by_chance=True)
 
     def score(self, metrics: dict[str, float]) -> float:
-        """mR and the mAPs, as fractions. A model that is behind zero-shot in any one ranks last."""
-        units = dict.fromkeys(metrics.keys() & _PRECISIONS, 1.0)
+        """The metrics that it trains for, as fractions. To trail zero-shot in one ranks last."""
+        units = dict.fromkeys(metrics.keys() & _PRECISIONS if self.widths.labels else (), 1.0)
         if self.pair_share or not units:
             units["mR"] = 0.01
         floors = {name: self._floor.get(name, 0) for name in units}

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossreel.core.models.icca.config import LossConfig
-from crossreel.core.models.icca.model import ICCA, MODALITIES, Batch, from_all_workers, unit
+from crossreel.core.models.icca.model import ICCA, Batch, from_all_workers
+from crossreel.core.models.icca.student import MODALITIES, unit
 from crossreel.core.runtime.world import World
 from crossreel.kernels.gcn import Gram
 

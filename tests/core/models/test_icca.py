@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from benchmarks.baselines import icca as dense
 from crossreel.core.models.icca import losses
 from crossreel.core.models.icca.config import LossConfig, ModelConfig, Widths
-from crossreel.core.models.icca.model import ICCA, Student, collate
+from crossreel.core.models.icca.model import ICCA, collate
+from crossreel.core.models.icca.student import Student
 from crossreel.core.runtime.world import World
 from crossreel.core.types import Share
 
