@@ -152,7 +152,8 @@ def _gcn_rows(bench: Bench, batch: int, target: float) -> Iterator[Row]:
     seconds = bench.seconds(work, rounds=3 if batch > 2000 else 7)
     plain = {"ours": seconds["ours"], "the factored form in plain PyTorch": seconds.pop("factored")}
     yield bench.row(f"GCN, batch {batch}", seconds, target)
-    yield bench.row(f"GCN against plain factors, batch {batch}", plain, 1 if bench.on_gpu else None)
+    if bench.has_gpu_rows:  # on a CPU, ours is that form
+        yield bench.row(f"GCN against plain factors, batch {batch}", plain, 1)
 
     def kept_megabytes(form: str) -> float:
         kept: dict[int, int] = {}

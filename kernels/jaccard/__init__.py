@@ -25,7 +25,7 @@ def reference(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _example(device: torch.device) -> Example:
-    return Example(lambda backend, *rows: jaccard(*rows, backend), reference, [(20, 32), (35, 32)])
+    return Example(lambda backend, a, b: jaccard(a, b, backend), reference, [(20, 32), (35, 32)])
 
 
 JACCARD = Operation("jaccard", _example)
