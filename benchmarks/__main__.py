@@ -19,7 +19,7 @@ _GROUPS = {
     "kernel_rows": ["prompt_attention", "gcn", "jaccard", "gru"],
     "step_rows": ["vmrnet_step", "icca_step", "dual_encoding_step", "vmrnet_utilisation"],
     "epoch_rows": ["vmrnet_epoch", "icca_epoch", "dual_encoding_epoch"],
-    "backbone_rows": ["pixels", "backbone_pass", "vmrnet_run"],
+    "backbone_rows": ["pixels", "backbone_pass"],
     "prepare_rows": ["prepare"],
     "data_rows": ["shard_reader", "evaluate", "mean_average_precision"],
     "search_rows": ["search"],

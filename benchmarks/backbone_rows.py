@@ -1,7 +1,6 @@
 """The frozen backbone's one pass, and what it saves a run."""
 
 import io
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr
 from functools import partial
@@ -13,16 +12,10 @@ import torch
 from torch import Tensor
 
 from benchmarks import shapes
-from benchmarks.baselines import vmrnet as padded_vmrnet
-from benchmarks.measure import Bench, Row, Work, require_agreement, stepper
+from benchmarks.measure import Bench, Row, Work, require_agreement
 from benchmarks.runs import (
-    check_vmrnet,
     clip,
-    first_epoch,
-    reopen,
     sentences,
-    train,
-    vmrnet_sample,
     write_videos,
 )
 from crossreel.core import shards
@@ -31,7 +24,6 @@ from crossreel.core.data import dataset
 from crossreel.core.data.feature_cache import CachedFeatures, FeatureCache
 from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.media import images
-from crossreel.core.runtime.transfer import move
 from crossreel.core.runtime.world import World
 
 
@@ -103,57 +95,3 @@ def backbone_pass(bench: Bench) -> Iterator[Row]:
         rounds=3,
         warm_up=0,
     )
-
-
-def vmrnet_run(bench: Bench) -> Iterator[Row]:
-    """20 epochs of one batch, from frame shards. Ours includes its set-up, checkpoint and report;
-    the baseline starts with its model loaded and its frames already resized."""
-    data, epochs = _qvhighlights(bench), 2 if bench.tiny else 20
-    options: dict[str, Any] = {
-        "data": data,
-        "backbone": clip(bench, True),
-        "features.cache": data / "cache",
-    }
-    options["features.crop"] = True  # as the baseline's processor does
-    train(
-        bench, "vmrnet", "vmrnet_qvhighlights", epochs=1, data=data, backbone=clip(bench, False)
-    )  # imports
-    started = time.perf_counter()
-    run, _ = train(bench, "vmrnet", "vmrnet_qvhighlights", epochs=epochs, **options)
-    ours = time.perf_counter() - started
-
-    task, model = reopen(bench, "vmrnet", run)
-    plain, towers = (
-        padded_vmrnet.PaddedVMRNet(model),
-        task.encoder.backbone.load_model().to(bench.device, bench.dtype),
-    )
-    queries = [task.train[number] for number in first_epoch(task)[0].batch]
-    pixels = _ready_pixels(task.encoder, task.data.shards, [query.video for query in queries])
-    ids = task.encoder.tokenize([query.text for query in queries]).ids.to(bench.device)
-    rest = move(
-        padded_vmrnet.collate([vmrnet_sample(task, query) for query in queries]), bench.device
-    )
-
-    def encode() -> dict[str, Tensor]:
-        outputs = _bare_tower(bench, towers, pixels, output_hidden_states=True)
-        embedding = torch.nn.functional.normalize(
-            torch.cat([out.pooler_output for out in outputs]).float()
-        )
-        tap = torch.cat([out.hidden_states[task.encoder.taps[-1]][:, 0] for out in outputs]).float()
-        tap, tokens = (
-            torch.layer_norm(t, t.shape[-1:]) for t in (tap, towers.text_model(ids)[0].float())
-        )
-        by_video = {"embedding": embedding, "tap": tap}
-        return (
-            rest
-            | {name: rows.unflatten(0, (len(ids), -1)) for name, rows in by_video.items()}
-            | {"tokens": tokens}
-        )
-
-    check_vmrnet(bench, task, model, plain, {name: rows.cpu() for name, rows in encode().items()})
-    step = stepper(bench, plain, partial(plain.losses, weights=task.config.loss))
-    against = "the backbone in every step"
-    seconds = bench.seconds(
-        {against: lambda: [step(encode()) for _ in range(epochs)]}, rounds=1, warm_up=0
-    )
-    yield bench.row(f"VMRNet run, {epochs} epochs", {"ours": ours, **seconds}, 15)
