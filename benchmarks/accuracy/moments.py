@@ -65,7 +65,7 @@ def match_figures(task: VMRNetTask, model: MomentModel) -> str:
     return f"AUROC {auroc:.3f}, calibration error {error:.3f}"
 
 
-def untrained_figures(data: Path, backbone: str, trained: list[Path]) -> None:
+def zero_shot_and_match(data: Path, backbone: str, trained: list[Path]) -> None:
     """Zero-shot on all the splits together, and `match` for zero-shot and for each run."""
     task = VMRNetTask(VMRNetConfig(data=str(data), backbone=backbone), World())
     task.open(task.data.splits)
@@ -90,13 +90,14 @@ def main() -> None:
     for row in given.rows:
         data = blinded(given.data, given.work / "blinded") if row == "blind" else given.data
         settings = _ROWS[row] | ({"epochs": given.epochs} if given.epochs else {})
+        settings["fps"] = Dataset(data, "moments").fps  # the paper's file asks for its own
         kind, run = MomentDETRTask if row == "example" else VMRNetTask, given.work / row
         crossreel.train(
             kind, data=data, backbone=given.backbone, run=run, seeds=given.seeds, **settings
         )
         print(row, crossreel.compare(run, format="markdown"), sep="\n", flush=True)
         if row == "default":
-            untrained_figures(given.data, given.backbone, sorted(run.glob("seed-*")))
+            zero_shot_and_match(given.data, given.backbone, sorted(run.glob("seed-*")))
 
 
 if __name__ == "__main__":
