@@ -27,6 +27,7 @@ _REMEDY = "Restore it from a copy, or delete it and its .json index and make it 
 INDEX = storage.Format("crossreel shard index", 1, _REMEDY)
 _BLOCK = tarfile.BLOCKSIZE
 _REMOTE_READERS = 64
+_READERS_A_BATCH = 16  # since the loader reads many batches at once
 # An object store takes about as long to answer as to send this much, so neighbours travel together.
 _SPAN_BYTES = 2 << 20
 _AHEAD_BYTES = 256 << 20
@@ -148,7 +149,9 @@ class ShardSet:
         entry = self.entries[id_]
         return self._checked(id_, storage.read_range(entry.shard, entry.offset, entry.size))
 
-    def read_ahead(self, ids: Sequence[str]) -> Iterator[dict[str, memoryview]]:
+    def read_ahead(
+        self, ids: Sequence[str], readers: int = _REMOTE_READERS
+    ) -> Iterator[dict[str, memoryview]]:
         """`read` for each, in order. From an object store, many requests are under way at once,
         and neighbours in a shard share one."""
         if not self._cache:
@@ -156,7 +159,7 @@ class ShardSet:
             return
         groups = [list(group) for _, group in groupby(ids, self._spans.__getitem__)]
         largest = max((sum(self.entries[id_].size for id_ in own) for own in groups), default=0)
-        readers = min(_REMOTE_READERS, 1 + _AHEAD_BYTES // (1 + largest))
+        readers = min(readers, 1 + _AHEAD_BYTES // (1 + largest))
         for samples in map_ahead(self._read_neighbours, groups, readers, ahead=readers):
             yield from samples
 
@@ -167,7 +170,9 @@ class ShardSet:
             distinct.sort(key=lambda id_: self._spans[id_].ids[0])
         arrays = {
             id_: {name.removesuffix(".npy"): _view_npy(npy) for name, npy in fields.items()}
-            for id_, fields in zip(distinct, self.read_ahead(distinct), strict=True)
+            for id_, fields in zip(
+                distinct, self.read_ahead(distinct, _READERS_A_BATCH), strict=True
+            )
         }
         return [arrays[id_] for id_ in ids]
 

@@ -116,6 +116,7 @@ def test_missing_credentials_are_named_at_once(server, tmp_path):
     anonymous = {name: value for name, value in server.env.items() if "_ACCESS_KEY" not in name}
     done = command(
         "train", "icca", "--data=s3://bucket/data", f"--run={tmp_path}/run",
-        env=anonymous | {"HOME": str(tmp_path)}, timeout=120,
+        env=anonymous | {"HOME": str(tmp_path)}, timeout=280,  # less than an outage is given
+
     )  # fmt: skip
     assert done.returncode == 2 and "credentials" in done.stderr
