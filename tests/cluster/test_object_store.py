@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -112,11 +113,13 @@ def test_a_whole_run_on_s3_survives_a_restart_of_the_server(
     assert json.loads(found.stdout)
 
 
-def test_missing_credentials_are_named_at_once(server, tmp_path):
-    anonymous = {name: value for name, value in server.env.items() if "_ACCESS_KEY" not in name}
-    done = command(
-        "train", "icca", "--data=s3://bucket/data", f"--run={tmp_path}/run",
-        env=anonymous | {"HOME": str(tmp_path)}, timeout=280,  # less than an outage is given
-
-    )  # fmt: skip
-    assert done.returncode == 2 and "credentials" in done.stderr
+def test_missing_credentials_are_named_at_once(tmp_path):
+    """Nothing is sent without them, so this needs no server."""
+    anonymous = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    anonymous |= {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}", "HOME": str(tmp_path)}
+    anonymous["AWS_EC2_METADATA_DISABLED"] = "true"
+    program = "from crossreel.core.runtime.storage import *; read_bytes(locate('s3://bucket/a'))"
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=anonymous, capture_output=True, text=True, timeout=200
+    )
+    assert "UserError" in done.stderr and "Give every node credentials" in done.stderr
