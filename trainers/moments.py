@@ -122,6 +122,7 @@ class MomentTask(Task[Config]):
         (video,) = self.read_videos(videos[:1], encoded=True, stretches=[slice(0, 1)])
         (text,) = self.features.read_queries(self.train[:1])
         tap = video["taps"].shape[2] if "taps" in video else 0
+        seconds = (b - a for q in self.train for a, b in q.usable_windows(self.duration(q)))
         self.widths = Widths(
             video["embedding"].shape[1],
             tap,
@@ -129,6 +130,7 @@ class MomentTask(Task[Config]):
             len(self.bank),
             len(self.common_bank) if self.features.shares_a_space else 0,
             self.fps,
+            int(max(self.costs.max(), np.ceil(self.fps * max(seconds)))),
         )
         self.collator = self.new_model()
 

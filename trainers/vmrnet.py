@@ -14,6 +14,7 @@ from crossreel.core.media import images
 from crossreel.core.models.vmrnet.base import Network
 from crossreel.core.models.vmrnet.config import LossConfig, ModelConfig
 from crossreel.core.models.vmrnet.model import VMRNet, build
+from crossreel.core.models.vmrnet.paper.version_1 import Version1
 from crossreel.core.runtime.errors import require
 from crossreel.trainers.engine.config import OptimizerConfig
 from crossreel.trainers.engine.task import Phase
@@ -95,7 +96,7 @@ class VMRNetTask(MomentTask[VMRNetConfig]):
             model.mean_query[:] = torch.from_numpy(queries.mean(0, np.float32))
             if self.widths.common:
                 model.bank[:] = self.common_bank
-        elif self.config.model.alignment:
+        elif isinstance(model, Version1) and model.config.alignment:
             model.alignment.bank[:] = torch.from_numpy(self.features.embeddings(self.bank))
             numbers = [self.video_numbers[query.video] for query in self.bank]
             model.alignment.bank_videos[:] = torch.tensor(numbers)

@@ -45,6 +45,8 @@ class Widths:
     """Everyday sentences that do the same with no training. 0 where no stream shares the
     queries' space."""
     fps: float = 1.0
+    longest: int | None = None
+    """The frames of the longest stretch or moment that it is trained on."""
 
 
 class Example(NamedTuple):

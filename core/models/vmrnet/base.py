@@ -25,7 +25,8 @@ class Network(MomentModel):
         return self.config.vtemo_layers
 
     def collate(self, pairs: Sequence[Pair], few_shapes: bool = False) -> Inputs:
-        return collate(pairs, self.config, few_shapes)
+        # Learned scores run wild on spans far longer than any that training showed.
+        return collate(pairs, self.config, few_shapes, self.widths.longest)
 
     def features(self, frames: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         """The embeddings, and the taps if a backbone made them."""

@@ -32,7 +32,12 @@ class Inputs(NamedTuple):
         return self.words.mean(self.tokens.float())
 
 
-def collate(pairs: Sequence[Pair], config: ModelConfig, few_shapes: bool = False) -> Inputs:
+def collate(
+    pairs: Sequence[Pair],
+    config: ModelConfig,
+    few_shapes: bool = False,
+    longest_span: int | None = None,
+) -> Inputs:
     lengths = with_filler([len(pair) for pair in pairs], few_shapes)
     chunks = [_even_chunks(length, config.context) for length in lengths]
     tokens = [pair.text["tokens"] for pair, own in zip(pairs, chunks, strict=False) for _ in own]
@@ -52,7 +57,7 @@ def collate(pairs: Sequence[Pair], config: ModelConfig, few_shapes: bool = False
         Segments.of(chunk_lengths + [0] * (slots - len(chunk_lengths))),
         pack(tokens, token_rows),
         Segments.of(token_offsets.diff().numpy()),
-        ladder(longest),
+        ladder(min(longest, longest_span or longest)),
     )
 
 

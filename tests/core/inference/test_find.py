@@ -14,6 +14,7 @@ from crossreel.core.media.cut import write_clip
 from crossreel.core.media.sampling import Sampling
 from crossreel.core.media.video import read_frames
 from crossreel.core.metrics.retrieval import label_precision
+from crossreel.core.models.vmrnet.spans import Votes
 from tests.core.media.numbered_videos import number_in, write
 
 
@@ -39,6 +40,18 @@ def test_find_and_predict_give_the_windows_of_the_trainers_evaluation(trained, s
             [[m.start, m.end, m.score] for m in found],
         ):
             np.testing.assert_allclose(windows, line["pred_relevant_windows"], atol=0.011)
+
+
+def test_a_model_offers_no_span_far_longer_than_it_was_trained_on(trained, sources):
+    finder = crossreel.Finder(trained("vmrnet"))
+    video = finder.encode(sources / "videos" / "val000.mp4")
+    longest, arrays = finder.network.widths.longest, video.features.arrays
+    finder.network.out.bias.data[..., Votes._fields.index("seconds")] = 100  # the longer the better
+    repeated = {name: np.concatenate([rows] * 20) for name, rows in arrays.items()}
+    pair = crossreel.Pair(repeated, finder.encode_queries(["a red ball"])[0])
+    (found,) = finder.predictor.predict([(pair, float(len(pair)))], top=1)
+    start, end, _ = found.windows[0]
+    assert 0.9 * longest < end - start < 1.1 * longest < len(pair) / 5
 
 
 def test_features_are_reused_until_the_file_changes(sources, tmp_path, monkeypatch):
