@@ -1,4 +1,4 @@
-"""The frozen backbone's one pass, and what it saves a run."""
+"""The frozen backbone's one pass."""
 
 import io
 from collections.abc import Iterator, Sequence

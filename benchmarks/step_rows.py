@@ -186,7 +186,7 @@ def icca_step(bench: Bench) -> Iterator[Row]:
         features[1],
         shapes.multi_labels(samples),
         Share(everyone, everyone, [everyone]),
-        1,
+        0,
     )
     batch = move(batch, bench.device)
     ours = partial(icca_losses.teacher_losses, model, batch, weights, World(device=bench.device))
