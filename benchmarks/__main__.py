@@ -13,7 +13,8 @@ import torch
 
 from benchmarks.measure import Bench, Disagreement, Row
 from crossreel.cluster import environment
-from crossreel.core.runtime import hardware, process
+from crossreel.core.runtime import process
+from crossreel.core.runtime.compute import hardware
 
 _GROUPS = {
     "kernel_rows": ["prompt_attention", "gcn", "jaccard", "gru"],
@@ -79,9 +80,9 @@ def main() -> int:
             )
             torch.manual_seed(0)
             try:
-                for row in getattr(importlib.import_module(f"benchmarks.{_GROUP_OF[name]}"), name)(
-                    bench
-                ):
+                for row in getattr(
+                    importlib.import_module(f"benchmarks.rows.{_GROUP_OF[name]}"), name
+                )(bench):
                     rows.append(asdict(row) | {"torch": torch.__version__})
                     print(
                         _describe(row),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crossreel.core.runtime import hardware
+from crossreel.core.runtime.compute import hardware
 
 Work = Callable[[], Any]
 

@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 import crossreel
-from benchmarks import step_rows
 from benchmarks.measure import Bench
+from benchmarks.rows import step_rows
 from crossreel.core import shards
 from crossreel.core.data import dataset
 from crossreel.core.data.batch_plan import BatchPlan
@@ -26,8 +26,8 @@ from crossreel.core.models.moments import Pair
 from crossreel.core.models.vmrnet.paper.heads import CentreHead
 from crossreel.core.models.vmrnet.paper.losses import sample_targets
 from crossreel.core.runtime import settings
-from crossreel.core.runtime.transfer import move
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.transfer import move
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.types import Query, Share
 from crossreel.trainers import generated_videos
 from crossreel.trainers.engine import script

@@ -16,10 +16,11 @@ import yaml
 from crossreel.cluster import environment
 from crossreel.cluster.launch import launch
 from crossreel.cluster.workers import ClusterConfig, StopRequest
-from crossreel.core.runtime import hardware, storage
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute import hardware
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.errors import UserError
 from crossreel.core.runtime.storage import Location
-from crossreel.core.runtime.world import World
 from crossreel.kernels import dispatch, gcn, gru, jaccard, prompt_attention
 
 _PACKAGES = ("crossreel", "torch", "triton", "deepspeed", "ray", "transformers", "av")

@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from crossreel.cluster import environment
 from crossreel.cluster.workers import ClusterConfig
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.errors import UserError, first_line, require
 from crossreel.core.runtime.progress import logger
-from crossreel.core.runtime.world import World
 from crossreel.kernels import dispatch
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)

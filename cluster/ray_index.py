@@ -8,8 +8,8 @@ from functools import lru_cache
 import ray
 
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.parallel import batched
 from crossreel.core.runtime.errors import UserError, require
-from crossreel.core.runtime.parallel import batched
 from crossreel.core.search.index import Library, Source
 from crossreel.core.search.segment import Encoded
 from crossreel.core.search.store import MANIFEST

@@ -11,8 +11,8 @@ from typing import Any
 import ray
 
 from crossreel.cluster import environment
+from crossreel.core.runtime.compute.parallel import usable_cores
 from crossreel.core.runtime.errors import UserError, first_line
-from crossreel.core.runtime.parallel import usable_cores
 
 
 @contextmanager

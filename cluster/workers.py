@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.errors import require
 from crossreel.core.runtime.progress import say
-from crossreel.core.runtime.world import World
 
 
 @dataclass

@@ -15,7 +15,7 @@ from crossreel.core.data.clips import CaptionedClips
 from crossreel.core.data.features import Features
 from crossreel.core.data.prepare_videos import Sources, prepare_videos
 from crossreel.core.formats.annotations import read_queries
-from crossreel.core.formats.feature_files import unit_rows
+from crossreel.core.formats.features.feature_files import unit_rows
 from crossreel.core.metrics.retrieval import (
     RECALL_AT,
     chance_median_rank,
@@ -31,11 +31,11 @@ from crossreel.core.models.dual_encoding.model import DualEncoder, Encoded, Pack
 from crossreel.core.models.held_out import is_held_out
 from crossreel.core.models.hubness import bank_rows
 from crossreel.core.models.packing import pack
+from crossreel.core.runtime.compute.parallel import batched
+from crossreel.core.runtime.compute.transfer import move
 from crossreel.core.runtime.errors import require
-from crossreel.core.runtime.parallel import batched
 from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.storage import Location
-from crossreel.core.runtime.transfer import move
 from crossreel.core.types import Outcome, Query, Share
 from crossreel.trainers import generated_videos
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig

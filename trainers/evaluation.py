@@ -8,9 +8,10 @@ import torch
 from crossreel.core.backbones.files import DEFAULT_BACKBONE
 from crossreel.core.data import dataset
 from crossreel.core.inference.saved_model import load_model
-from crossreel.core.runtime import hardware, storage
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute import hardware
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.errors import require
-from crossreel.core.runtime.world import World
 from crossreel.trainers.engine.task import task_type
 
 _TASK_OF = {"moments": "vmrnet", "captions": "dual_encoding", "pairs": "icca"}

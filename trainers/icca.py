@@ -28,8 +28,8 @@ from crossreel.core.models.icca.config import LossConfig, ModelConfig, Widths
 from crossreel.core.models.icca.model import ICCA, Batch, collate
 from crossreel.core.models.icca.student import MODALITIES, Student, known_label_sets
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.parallel import batched
 from crossreel.core.runtime.errors import require
-from crossreel.core.runtime.parallel import batched
 from crossreel.core.runtime.storage import Location
 from crossreel.core.types import Outcome, Share
 from crossreel.trainers import generated_videos

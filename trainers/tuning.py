@@ -11,9 +11,9 @@ from crossreel.core.backbones.backbone import Side
 from crossreel.core.backbones.tuning import TuneConfig, TunedBackbone
 from crossreel.core.data.feature_cache import FeatureCache
 from crossreel.core.data.tuned_features import Frames, StoredFrames, Tuner
-from crossreel.core.runtime import hardware
+from crossreel.core.runtime.compute import hardware
+from crossreel.core.runtime.compute.transfer import move
 from crossreel.core.runtime.progress import say
-from crossreel.core.runtime.transfer import move
 from crossreel.core.shards import ShardSet
 from crossreel.trainers.engine.config import RunConfig
 

@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import crossreel
-from benchmarks.step_rows import CONFIGS
+from benchmarks.rows.step_rows import CONFIGS
 from crossreel.core.data.pairs.features import mean_of_each
 from crossreel.core.data.pairs.sets import label_matrix
 from crossreel.core.metrics.retrieval import label_precision
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.process import tune_for_throughput
-from crossreel.core.runtime.world import World
 from crossreel.trainers.icca import ICCAConfig, PairTask
 
 Embeddings = dict[str, list[Tensor]]

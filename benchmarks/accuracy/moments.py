@@ -12,12 +12,12 @@ import torch
 from scipy.stats import mannwhitneyu
 
 import crossreel
-from benchmarks.step_rows import CONFIGS
+from benchmarks.rows.step_rows import CONFIGS
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.inference.moment_predictor import MomentPredictor
 from crossreel.core.models.moments import MomentModel, Pair
 from crossreel.core.models.vmrnet.zero_shot import ZeroShot
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 from crossreel.trainers.vmrnet import VMRNetConfig, VMRNetTask
 from examples.moment_detr import MomentDETRTask
 

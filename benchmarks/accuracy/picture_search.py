@@ -3,7 +3,7 @@
     python -m benchmarks.accuracy.picture_search --reels REELS --index INDEX
 
 A still is a frame that the index did not sample, with a tenth cut from each side. The constants of
-core/search/by_picture.py are fitted on the first half of the stills, and the rest are scored.
+by_picture.py.py are fitted on the first half of the stills, and the rest are scored.
 """
 
 import argparse

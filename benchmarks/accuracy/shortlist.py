@@ -15,13 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.search_rows import write_index
+from benchmarks.rows.search_rows import write_index
 from crossreel.core.formats.annotations import read_queries
-from crossreel.core.formats.feature_files import unit_rows
+from crossreel.core.formats.features.feature_files import unit_rows
 from crossreel.core.search.query import Query
+from crossreel.core.search.searchers.video_searcher import VideoSearcher
 from crossreel.core.search.segment import Encoded
 from crossreel.core.search.shortlist import Shortlist
-from crossreel.core.search.video_searcher import VideoSearcher
 
 _TEXT_TOWER = "sentence-transformers/clip-ViT-B-32-multilingual-v1"
 

@@ -16,10 +16,11 @@ from crossreel.core.backbones.families import adapter_for
 from crossreel.core.backbones.files import find_backbone
 from crossreel.core.backbones.towers import TextTower, Tokens, VisionTower
 from crossreel.core.media import images
-from crossreel.core.runtime import hardware, settings, storage
+from crossreel.core.runtime import settings, storage
+from crossreel.core.runtime.compute import hardware
+from crossreel.core.runtime.compute.parallel import batched, map_ahead, usable_cores
+from crossreel.core.runtime.compute.transfer import in_background, move
 from crossreel.core.runtime.errors import require
-from crossreel.core.runtime.parallel import batched, map_ahead, usable_cores
-from crossreel.core.runtime.transfer import in_background, move
 
 Arrays = dict[str, np.ndarray]
 Jpeg = bytes | memoryview

@@ -21,11 +21,11 @@ from crossreel.core.data.features import StoredFeatures, Stretches, in_pieces, p
 from crossreel.core.data.frame_shards import content_of, jpegs_in
 from crossreel.core.formats.subtitles import Cue
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.parallel import batched, map_ahead
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.errors import UserError
-from crossreel.core.runtime.parallel import batched, map_ahead
 from crossreel.core.runtime.progress import Progress, say, say_some
 from crossreel.core.runtime.storage import Location
-from crossreel.core.runtime.world import World
 from crossreel.core.shards import Sample, ShardSet
 from crossreel.core.shards.local_cache import LocalCache
 from crossreel.core.types import Arrays

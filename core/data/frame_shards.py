@@ -10,8 +10,8 @@ from crossreel.core import shards
 from crossreel.core.media import images
 from crossreel.core.media.sampling import DECODER_VERSION, Sampling
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.parallel import batched, map_ahead, usable_cores
 from crossreel.core.runtime.errors import UserError
-from crossreel.core.runtime.parallel import batched, map_ahead, usable_cores
 from crossreel.core.runtime.progress import Progress
 from crossreel.core.runtime.storage import Location
 from crossreel.core.shards import Sample, ShardSet

@@ -13,13 +13,13 @@ from crossreel.core import shards
 from crossreel.core.data import streams
 from crossreel.core.data.features import in_pieces
 from crossreel.core.data.streams import Stream
-from crossreel.core.formats.feature_files import FeatureFiles
+from crossreel.core.formats.features.feature_files import FeatureFiles
 from crossreel.core.formats.transcripts import Transcripts
 from crossreel.core.media.images import Unreadable
 from crossreel.core.media.video import clip_count
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.parallel import batched
 from crossreel.core.runtime.errors import UserError, require
-from crossreel.core.runtime.parallel import batched
 from crossreel.core.runtime.progress import Progress, say_some
 from crossreel.core.runtime.storage import Location
 from crossreel.core.shards import Sample, ShardSet

@@ -16,8 +16,8 @@ from crossreel.core.data.frame_shards import (
 )
 from crossreel.core.data.prepare_features import FeatureWriter, Video
 from crossreel.core.data.streams import Stream
-from crossreel.core.formats.bigfile import is_bigfile
-from crossreel.core.formats.feature_files import FeatureFiles
+from crossreel.core.formats.features.bigfile import is_bigfile
+from crossreel.core.formats.features.feature_files import FeatureFiles
 from crossreel.core.formats.transcripts import Transcripts
 from crossreel.core.media.listing import MediaFolder
 from crossreel.core.media.sampling import Sampling

@@ -12,7 +12,7 @@ from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.feature_cache import FeatureCache
 from crossreel.core.data.features import Features, StoredFeatures, Stretches
 from crossreel.core.data.streams import Stream
-from crossreel.core.formats.feature_files import unit_rows
+from crossreel.core.formats.features.feature_files import unit_rows
 from crossreel.core.runtime.errors import require
 from crossreel.core.types import Arrays, Query, frame_range
 

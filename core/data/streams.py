@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from crossreel.core.formats.feature_files import unit_rows
+from crossreel.core.formats.features.feature_files import unit_rows
 from crossreel.core.types import Arrays
 
 DEFAULT_SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

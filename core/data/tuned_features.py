@@ -31,9 +31,10 @@ from crossreel.core.data.features import Features, Stretches, in_pieces
 from crossreel.core.data.frame_shards import jpegs_in
 from crossreel.core.media import images
 from crossreel.core.models.packing import pack
-from crossreel.core.runtime import hardware, storage
-from crossreel.core.runtime.parallel import batched, map_ahead, usable_cores
-from crossreel.core.runtime.transfer import move
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute import hardware
+from crossreel.core.runtime.compute.parallel import batched, map_ahead, usable_cores
+from crossreel.core.runtime.compute.transfer import move
 from crossreel.core.shards import Sample, ShardSet
 from crossreel.core.types import Arrays
 

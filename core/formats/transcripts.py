@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from crossreel.core.formats.feature_files import Names
+from crossreel.core.formats.features.feature_files import Names
 from crossreel.core.formats.subtitles import SUBTITLE_SUFFIXES, Cue, read_cues, video_of
 from crossreel.core.media.listing import list_files
 from crossreel.core.runtime.errors import require

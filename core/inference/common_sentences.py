@@ -7,7 +7,7 @@ from crossreel.core.backbones.encoder import Encoder
 from crossreel.core.data.feature_cache import FeatureCache
 from crossreel.core.data.stream_features import Encoders
 from crossreel.core.runtime import storage
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 
 _SUBJECTS = ("a man", "a woman", "a child", "a group of people")
 _ACTIONS = (

@@ -11,8 +11,8 @@ import numpy as np
 from crossreel.core.backbones.encoder import Arrays, Encoder
 from crossreel.core.media import images
 from crossreel.core.media.sampling import DECODER_VERSION, Sampling
+from crossreel.core.runtime.compute.parallel import batched, map_ahead, usable_cores
 from crossreel.core.runtime.disk_cache import DiskCache, remembered_digest
-from crossreel.core.runtime.parallel import batched, map_ahead, usable_cores
 
 CACHE = DiskCache("file_features", gigabytes=5)
 

@@ -16,8 +16,8 @@ from crossreel.core.backbones.encoder import Arrays, Encoder, FeatureConfig
 from crossreel.core.backbones.files import DEFAULT_BACKBONE
 from crossreel.core.data.stream_features import Encoders
 from crossreel.core.data.streams import Stream, join_query
-from crossreel.core.formats import feature_files
-from crossreel.core.formats.array_files import ARRAY_SUFFIXES
+from crossreel.core.formats.features import feature_files
+from crossreel.core.formats.features.array_files import ARRAY_SUFFIXES
 from crossreel.core.formats.subtitles import SUBTITLE_SUFFIXES
 from crossreel.core.formats.text_files import parse_text, reading
 from crossreel.core.inference import timeline
@@ -33,7 +33,8 @@ from crossreel.core.media.sampling import Sampling
 from crossreel.core.media.video import read_frames
 from crossreel.core.models.moments import PROBABLE, MomentModel, Pair
 from crossreel.core.models.vmrnet.zero_shot import ZeroShot
-from crossreel.core.runtime import hardware, storage
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute import hardware
 from crossreel.core.runtime.errors import UserError, require
 from crossreel.core.runtime.progress import Progress, say_some
 from crossreel.core.types import MISS, Prediction, Query

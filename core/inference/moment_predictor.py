@@ -10,7 +10,7 @@ import torch
 
 from crossreel.core.models.moments import MomentModel, Pair
 from crossreel.core.models.vmrnet.zero_shot import ZeroShot
-from crossreel.core.runtime.transfer import move
+from crossreel.core.runtime.compute.transfer import move
 from crossreel.core.types import Prediction
 
 _FRAMES_PER_BATCH = {"cpu": 2048, "cuda": 16384}

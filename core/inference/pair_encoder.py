@@ -12,7 +12,7 @@ from crossreel.core.inference.saved_model import load_model
 from crossreel.core.media.sampling import Sampling
 from crossreel.core.models import words
 from crossreel.core.models.icca.student import Student
-from crossreel.core.runtime import hardware
+from crossreel.core.runtime.compute import hardware
 from crossreel.core.runtime.errors import UserError, require
 from crossreel.core.runtime.progress import say_some
 

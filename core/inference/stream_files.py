@@ -14,8 +14,8 @@ from crossreel.core.data.feature_cache import encode_transcripts
 from crossreel.core.data.prepare_features import is_about
 from crossreel.core.data.stream_features import Encoders
 from crossreel.core.data.streams import Stream
-from crossreel.core.formats import feature_files
-from crossreel.core.formats.array_files import ARRAY_SUFFIXES
+from crossreel.core.formats.features import feature_files
+from crossreel.core.formats.features.array_files import ARRAY_SUFFIXES
 from crossreel.core.formats.subtitles import SUBTITLE_SUFFIXES, read_cues, video_of
 from crossreel.core.inference.file_features import FileEncoder, FileFeatures
 from crossreel.core.media.images import Unreadable

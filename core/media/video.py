@@ -13,7 +13,7 @@ from av.video.stream import VideoStream
 from crossreel.core.media.display import Display
 from crossreel.core.media.images import Frames, Unreadable, to_jpeg
 from crossreel.core.media.player import EPSILON, open_video, play_from
-from crossreel.core.runtime.parallel import batched, map_ahead
+from crossreel.core.runtime.compute.parallel import batched, map_ahead
 
 MAX_SAMPLED_FRAMES = 500_000
 _FEWEST_A_THREAD = 8

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crossreel.core.runtime.parallel import map_ahead, usable_cores
+from crossreel.core.runtime.compute.parallel import map_ahead, usable_cores
 
 RECALL_AT = (1, 5, 10)
 RECALL_LEVELS = np.arange(1, 21) / 20

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crossreel.core.models.packing import Segments
-from crossreel.core.runtime.hardware import has_onednn_matmul
+from crossreel.core.runtime.compute.hardware import has_onednn_matmul
 from crossreel.kernels.dispatch import compute_dtype
 from crossreel.kernels.prompt_attention import prompt_attention
 

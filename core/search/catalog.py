@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Literal
 
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.parallel import batched, map_ahead, usable_cores
 from crossreel.core.runtime.disk_cache import remembered_digest
-from crossreel.core.runtime.parallel import batched, map_ahead, usable_cores
 from crossreel.core.runtime.progress import Progress
 
 

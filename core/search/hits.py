@@ -11,7 +11,7 @@ import numpy as np
 
 from crossreel.core.inference.finder import Moment
 from crossreel.core.models.moments import PROBABLE
-from crossreel.core.runtime.parallel import batched
+from crossreel.core.runtime.compute.parallel import batched
 from crossreel.core.search.query import Query
 
 Item = TypeVar("Item")

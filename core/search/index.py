@@ -14,13 +14,13 @@ from crossreel.core.runtime.errors import UserError
 from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.storage import Location
 from crossreel.core.search.hits import merged
-from crossreel.core.search.pair_searcher import PairSearcher
 from crossreel.core.search.query import Query
+from crossreel.core.search.searchers.pair_searcher import PairSearcher
+from crossreel.core.search.searchers.video_searcher import VideoSearcher
 from crossreel.core.search.segment import Encoded
 from crossreel.core.search.shortlist import Shortlist
 from crossreel.core.search.speech.searcher import SpeechSearcher
 from crossreel.core.search.store import MANIFEST, Store
-from crossreel.core.search.video_searcher import VideoSearcher
 
 
 class Source(NamedTuple):

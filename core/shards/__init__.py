@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.parallel import batched, map_ahead
 from crossreel.core.runtime.errors import UserError
-from crossreel.core.runtime.parallel import batched, map_ahead
 from crossreel.core.runtime.storage import Location
 from crossreel.core.shards.local_cache import LocalCache
 

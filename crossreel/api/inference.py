@@ -113,8 +113,8 @@ def find(
         timeline: Draw the moments under thumbnails of the video, into this PNG file.
     """
     from crossreel.core.inference.finder import Finder
-    from crossreel.core.search.one_video import find_in
     from crossreel.core.search.query import Query
+    from crossreel.core.search.searchers.one_video import find_in
     from crossreel.core.search.speech.searcher import SpeechSearcher, chosen_models
 
     require(Path(video).is_file(), f"{video} is not a file. Give the path of a video.")

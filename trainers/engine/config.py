@@ -9,8 +9,8 @@ from crossreel.cluster.workers import ClusterConfig
 from crossreel.core.backbones.encoder import FeatureConfig
 from crossreel.core.backbones.files import DEFAULT_BACKBONE
 from crossreel.core.data.streams import DEFAULT_SENTENCE_ENCODER
+from crossreel.core.runtime.compute.hardware import Precision
 from crossreel.core.runtime.errors import require
-from crossreel.core.runtime.hardware import Precision
 from crossreel.core.runtime.settings import added
 
 PLACEMENT = ("workers", "engine.", "checkpoint.", "cluster.", "features.cache", "tracker")

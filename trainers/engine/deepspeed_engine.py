@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from crossreel.core.inference.saved_model import BACKBONE, learned_names
 from crossreel.core.models import casts
-from crossreel.core.runtime import hardware
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute import hardware
+from crossreel.core.runtime.compute.world import World
 from crossreel.trainers.engine.config import OptimizerConfig, RunConfig
 from crossreel.trainers.engine.schedule import Rates
 

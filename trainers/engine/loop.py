@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from crossreel.cluster.workers import StopRequest
 from crossreel.core.data.batch_plan import BatchPlan
 from crossreel.core.inference.saved_model import BACKBONE, SavedModel, learned_names, load_learned
+from crossreel.core.runtime.compute.parallel import map_ahead
+from crossreel.core.runtime.compute.transfer import in_background
 from crossreel.core.runtime.errors import Stopped, UserError, os_errors_explained, require
-from crossreel.core.runtime.parallel import map_ahead
 from crossreel.core.runtime.progress import Progress, say
-from crossreel.core.runtime.transfer import in_background
 from crossreel.core.types import Outcome, Share
 from crossreel.trainers.engine.checkpoints import Checkpoint, Checkpoints
 from crossreel.trainers.engine.deepspeed_engine import Engine

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.errors import require
-from crossreel.core.runtime.world import World
 from crossreel.trainers.engine.checkpoints import Position
 
 

@@ -17,10 +17,10 @@ from crossreel.cluster.launch import launch
 from crossreel.cluster.workers import StopRequest
 from crossreel.core.runtime import flags, process, settings, storage
 from crossreel.core.runtime.claim import claimed
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.errors import Stopped, exit_on_user_error, os_errors_explained, require
 from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.storage import Location
-from crossreel.core.runtime.world import World
 from crossreel.trainers.engine import resolve, run_folder
 from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.run_folder import RunFolder

@@ -21,11 +21,11 @@ from crossreel.core.data.stream_features import Encoders, StreamFeatures
 from crossreel.core.data.tuned_features import TunedFeatures, Tuner
 from crossreel.core.inference.saved_model import SavedModel
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.transfer import move
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.errors import require, suggestion
 from crossreel.core.runtime.progress import say
 from crossreel.core.runtime.storage import Location
-from crossreel.core.runtime.transfer import move
-from crossreel.core.runtime.world import World
 from crossreel.core.shards.local_cache import LocalCache
 from crossreel.core.types import Outcome, Query, Share
 from crossreel.trainers import TASKS

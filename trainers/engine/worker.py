@@ -13,9 +13,9 @@ import torch
 
 from crossreel.cluster.workers import StopRequest
 from crossreel.core.runtime import flags, settings, storage
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.runtime.errors import os_errors_explained, require
 from crossreel.core.runtime.progress import say
-from crossreel.core.runtime.world import World
 from crossreel.core.types import Outcome
 from crossreel.trainers.engine.config import RunConfig
 from crossreel.trainers.engine.loop import Loop

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from crossreel.core.runtime.parallel import batched
+from crossreel.core.runtime.compute.parallel import batched
 from crossreel.core.types import Outcome
 
 MODEL = "model"

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crossreel.core.backbones.towers import Step
-from crossreel.core.runtime.hardware import has_onednn_matmul
+from crossreel.core.runtime.compute.hardware import has_onednn_matmul
 
 _QUICK_GELU_SLOPE = 1.702
 # By transformers' name: PyTorch's function, and oneDNN's name and algorithm for it.

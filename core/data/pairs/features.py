@@ -16,8 +16,8 @@ from crossreel.core.data.pairs.tars import TarPairs
 from crossreel.core.models import words
 from crossreel.core.models.packing import Segments
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.transfer import move
 from crossreel.core.runtime.errors import UserError, require
-from crossreel.core.runtime.transfer import move
 from crossreel.core.shards.table import local_table
 
 _ROWS_PER_BLOCK = 4096

@@ -101,7 +101,7 @@ def _finish(
 
 
 def _prepare_features(files: list[Path], out: Location) -> None:
-    from crossreel.core.formats.mat_features import UNSPLIT, read_mat
+    from crossreel.core.formats.features.mat_features import UNSPLIT, read_mat
 
     parts = read_mat(files)
     pairs: list[LabelledPair] = []

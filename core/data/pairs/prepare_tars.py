@@ -19,8 +19,8 @@ from crossreel.core.formats.tar_pairs import TarPair, read_tar
 from crossreel.core.media import images
 from crossreel.core.media.sampling import Sampling
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.parallel import map_ahead, usable_cores
 from crossreel.core.runtime.errors import UserError, require
-from crossreel.core.runtime.parallel import map_ahead, usable_cores
 from crossreel.core.runtime.progress import Progress, say, say_some
 from crossreel.core.runtime.storage import Location
 from crossreel.core.shards import Sample, ShardSet

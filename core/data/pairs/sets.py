@@ -11,7 +11,7 @@ from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.feature_cache import CachedFeatures, FeatureCache
 from crossreel.core.data.frame_shards import content_of, jpegs_in
 from crossreel.core.runtime import storage
-from crossreel.core.runtime.parallel import batched
+from crossreel.core.runtime.compute.parallel import batched
 from crossreel.core.shards import ShardSet
 from crossreel.core.shards.table import local_table
 

@@ -20,8 +20,8 @@ from crossreel.core.data.pairs.sets import PairSet, Split, numbered, table_of
 from crossreel.core.media import images
 from crossreel.core.media.sampling import DECODER_VERSION
 from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute.parallel import map_ahead, usable_cores
 from crossreel.core.runtime.errors import UserError, require
-from crossreel.core.runtime.parallel import map_ahead, usable_cores
 from crossreel.core.runtime.progress import say
 from crossreel.core.shards import Sample, ShardSet
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossreel.core.models.dual_encoding.encoders import Sequences
 from crossreel.core.models.dual_encoding.model import DualEncoder, Encoded, similarities, with_probs
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 
 _NEVER = -1e4
 

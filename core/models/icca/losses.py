@@ -10,7 +10,7 @@ from torch import Tensor
 from crossreel.core.models.icca.config import LossConfig
 from crossreel.core.models.icca.model import ICCA, Batch, from_all_workers
 from crossreel.core.models.icca.student import MODALITIES, unit
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 from crossreel.kernels.gcn import Gram
 
 _LARGEST_LOG_SCALE = 4.6  # of 100

@@ -11,7 +11,7 @@ from crossreel.core.models.blocks import for_matmul
 from crossreel.core.models.icca.config import ModelConfig, Widths
 from crossreel.core.models.icca.student import Student
 from crossreel.core.models.packing import bucket
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.types import Share
 from crossreel.kernels.gcn import Graph
 

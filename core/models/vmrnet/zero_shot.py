@@ -9,7 +9,7 @@ from crossreel.core.models.moments import MomentModel, Pair, Widths
 from crossreel.core.models.vmrnet import cues, hits, spans
 from crossreel.core.models.vmrnet.config import ModelConfig
 from crossreel.core.models.vmrnet.inputs import Inputs, collate
-from crossreel.core.runtime.transfer import move
+from crossreel.core.runtime.compute.transfer import move
 from crossreel.core.types import Prediction
 
 

@@ -17,7 +17,7 @@ from crossreel.core.data.streams import DEFAULT_SENTENCE_ENCODER
 from crossreel.core.formats.subtitles import Cue
 from crossreel.core.inference.finder import Finder, Moment
 from crossreel.core.media.images import Unreadable
-from crossreel.core.runtime import hardware
+from crossreel.core.runtime.compute import hardware
 from crossreel.core.runtime.errors import UserError
 from crossreel.core.search.hits import VideoHit, ranking
 from crossreel.core.search.query import Query

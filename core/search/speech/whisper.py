@@ -13,7 +13,8 @@ from crossreel.core.backbones.backbone import quiet_transformers
 from crossreel.core.backbones.files import BackboneFiles, find_backbone
 from crossreel.core.formats.subtitles import Cue
 from crossreel.core.media.tracks import SPEECH_RATE, read_sound
-from crossreel.core.runtime import hardware, storage
+from crossreel.core.runtime import storage
+from crossreel.core.runtime.compute import hardware
 from crossreel.core.runtime.disk_cache import DiskCache, remembered_digest
 from crossreel.core.runtime.errors import UserError, require
 

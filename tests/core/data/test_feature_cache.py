@@ -8,7 +8,7 @@ import crossreel
 from crossreel.core.backbones.encoder import Encoder, FeatureConfig
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.feature_cache import FeatureCache
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 from crossreel.trainers.engine.deepspeed_engine import Engine
 from tests.helpers import assert_same_weights
 

@@ -24,7 +24,7 @@ from crossreel.core.data.pairs.features import PairFeatures, open_pairs
 from crossreel.core.metrics.pairs import Embedded, pair_outcome, precisions
 from crossreel.core.metrics.retrieval import chance_median_rank, chance_recall
 from crossreel.core.runtime import storage
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.shards.table import local_table
 from crossreel.trainers.icca import ICCAConfig, PairTask
 from tests.helpers import assert_same_weights, logged

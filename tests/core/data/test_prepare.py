@@ -10,7 +10,7 @@ import crossreel
 from crossreel import UserError
 from crossreel.core.data import dataset, frame_shards
 from crossreel.core.data.dataset import Dataset
-from crossreel.core.formats.feature_files import unit_rows
+from crossreel.core.formats.features.feature_files import unit_rows
 from crossreel.core.media.listing import MediaFolder
 from tests.core.media.numbered_videos import add_silence
 

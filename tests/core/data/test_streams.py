@@ -18,9 +18,9 @@ from crossreel.core import shards
 from crossreel.core.data import streams
 from crossreel.core.data.dataset import Dataset
 from crossreel.core.data.features import StoredFeatures, in_pieces
-from crossreel.core.formats.feature_files import FeatureFiles, unit_rows
+from crossreel.core.formats.features.feature_files import FeatureFiles, unit_rows
 from crossreel.core.runtime import settings
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 from crossreel.trainers.vmrnet import VMRNetConfig, VMRNetTask
 from tests.helpers import TINY
 

@@ -6,7 +6,7 @@ import pytest
 import scipy.io
 
 from crossreel import UserError
-from crossreel.core.formats.mat_features import read_mat
+from crossreel.core.formats.features.mat_features import read_mat
 from crossreel.core.formats.pair_sources import read_pairs
 
 

@@ -14,7 +14,7 @@ from crossreel.core.models.dual_encoding.concepts import count_concepts
 from crossreel.core.models.dual_encoding.config import Lexicon, ModelConfig
 from crossreel.core.models.dual_encoding.encoders import Sequences, TemporalLevels
 from crossreel.core.models.dual_encoding.model import DualEncoder, Encoded, Packer, with_probs
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 
 TEXTS = ["a dog", "", "a cat runs after a dog and an unheard word", "cat"]
 

@@ -8,7 +8,7 @@ from crossreel.core.models.icca import losses
 from crossreel.core.models.icca.config import LossConfig, ModelConfig, Widths
 from crossreel.core.models.icca.model import ICCA, collate
 from crossreel.core.models.icca.student import Student
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.types import Share
 
 

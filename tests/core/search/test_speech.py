@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 import crossreel
 from crossreel import Library, UserError
-from crossreel.core.formats.feature_files import unit_rows
+from crossreel.core.formats.features.feature_files import unit_rows
 from crossreel.core.formats.subtitles import Cue
 from crossreel.core.media.tracks import SPEECH_RATE
-from crossreel.core.search.one_video import find_in
 from crossreel.core.search.query import Query
+from crossreel.core.search.searchers.one_video import find_in
 from crossreel.core.search.speech.lines import lines_of, subtitles_beside
 from crossreel.core.search.speech.match import in_context
 from crossreel.core.search.speech.searcher import SpeechSearcher

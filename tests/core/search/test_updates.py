@@ -18,7 +18,7 @@ from crossreel.core.runtime import storage
 from crossreel.core.runtime.disk_cache import DiskCache
 from crossreel.core.search import index
 from crossreel.core.search import update as updating
-from crossreel.core.search.video_searcher import VideoSearcher
+from crossreel.core.search.searchers.video_searcher import VideoSearcher
 from tests.core.search.libraries import names, results, subtitles, video
 
 

@@ -24,7 +24,7 @@ from crossreel.core.data import dataset
 from crossreel.core.data.feature_cache import CachedFeatures, FeatureCache
 from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.media import images
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.world import World
 
 
 def _qvhighlights(bench: Bench) -> Path:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from crossreel.core.formats import array_files
-from crossreel.core.formats.array_files import ARRAY_SUFFIXES
-from crossreel.core.formats.bigfile import BigFile, is_bigfile
+from crossreel.core.formats.features import array_files
+from crossreel.core.formats.features.array_files import ARRAY_SUFFIXES
+from crossreel.core.formats.features.bigfile import BigFile, is_bigfile
 from crossreel.core.media.images import Unreadable
 from crossreel.core.media.listing import VIDEO_SUFFIXES, list_files, normal_name
 from crossreel.core.runtime.errors import UserError, first_line, require

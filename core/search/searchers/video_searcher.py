@@ -22,14 +22,14 @@ from crossreel.core.models.dual_encoding.encoders import Sequences
 from crossreel.core.models.hubness import hubness
 from crossreel.core.models.moments import Pair
 from crossreel.core.models.vmrnet.paper.version_1 import Version1
-from crossreel.core.runtime import hardware
+from crossreel.core.runtime.compute import hardware
+from crossreel.core.runtime.compute.parallel import batched
+from crossreel.core.runtime.compute.transfer import move
 from crossreel.core.runtime.errors import require
-from crossreel.core.runtime.parallel import batched
 from crossreel.core.runtime.storage import Location
-from crossreel.core.runtime.transfer import move
-from crossreel.core.search import by_picture
 from crossreel.core.search.hits import ImageHit, VideoHit, ranking, shared_concepts
 from crossreel.core.search.query import Query
+from crossreel.core.search.searchers import by_picture
 from crossreel.core.search.segment import Encoded
 from crossreel.core.search.shortlist import Candidate, Shortlist
 from crossreel.core.types import frame_range

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from crossreel.core.formats.feature_files import unit_rows
+from crossreel.core.formats.features.feature_files import unit_rows
 from crossreel.core.inference.file_features import FileEncoder
 from crossreel.core.inference.finder import Finder
 from crossreel.core.runtime.errors import UserError, require

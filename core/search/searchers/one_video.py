@@ -12,12 +12,12 @@ from crossreel.core.inference.finder import EncodedVideo, Moment
 from crossreel.core.media.images import Unreadable
 from crossreel.core.runtime.errors import UserError
 from crossreel.core.runtime.progress import say
-from crossreel.core.search import by_picture
 from crossreel.core.search.hits import merged, ranking
 from crossreel.core.search.query import Query
+from crossreel.core.search.searchers import by_picture
+from crossreel.core.search.searchers.video_searcher import moments_wanted, source_of
 from crossreel.core.search.speech.lines import subtitles_beside
 from crossreel.core.search.speech.searcher import SpeechSearcher, hit_of
-from crossreel.core.search.video_searcher import moments_wanted, source_of
 
 
 def find_in(video: EncodedVideo, query: Query, speech: SpeechSearcher) -> list[Moment]:

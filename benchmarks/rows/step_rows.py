@@ -27,11 +27,11 @@ from crossreel.core.models.vmrnet.inputs import collate
 from crossreel.core.models.vmrnet.paper import losses as vmrnet_losses
 from crossreel.core.models.vmrnet.paper.model import PaperNet
 from crossreel.core.runtime import settings
-from crossreel.core.runtime.transfer import move
-from crossreel.core.runtime.world import World
+from crossreel.core.runtime.compute.transfer import move
+from crossreel.core.runtime.compute.world import World
 from crossreel.core.types import Query, Share
 
-CONFIGS = Path(__file__).parents[1] / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs"
 Losses = Callable[[], dict[str, Tensor]]
 
 

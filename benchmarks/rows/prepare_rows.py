@@ -21,7 +21,7 @@ from crossreel.core.data.frame_shards import stored_jpegs
 from crossreel.core.media import images
 from crossreel.core.media.listing import VIDEO_SUFFIXES, list_files
 from crossreel.core.media.video import read_frames
-from crossreel.core.runtime.parallel import usable_cores
+from crossreel.core.runtime.compute.parallel import usable_cores
 
 _COPIES_A_CORE = 4
 

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from benchmarks import shapes, step_rows
+from benchmarks import shapes
 from benchmarks.baselines import dual_encoding as padded_dual
 from benchmarks.baselines import icca as dense
 from benchmarks.baselines import vmrnet as padded_vmrnet
 from benchmarks.measure import Bench, Row, stepper
+from benchmarks.rows import step_rows
 from benchmarks.runs import (
     check_vmrnet,
     clip,
@@ -29,7 +30,7 @@ from benchmarks.runs import (
 )
 from crossreel.core import shards
 from crossreel.core.data import dataset
-from crossreel.core.runtime.transfer import move
+from crossreel.core.runtime.compute.transfer import move
 
 
 def _epochs(bench: Bench) -> int:

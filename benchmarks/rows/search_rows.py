@@ -2,7 +2,7 @@
 
 `python -m benchmarks search` times the search itself. To time a real server:
 
-    python -m benchmarks.search_rows --videos REELS/videos --queries REELS/val.jsonl
+    python -m benchmarks.rows.search_rows --videos REELS/videos --queries REELS/val.jsonl
 """
 
 import argparse
@@ -32,13 +32,13 @@ from benchmarks.measure import Bench, Disagreement, Row
 from crossreel.core import shards
 from crossreel.core.formats.annotations import read_queries
 from crossreel.core.runtime import storage
-from crossreel.core.runtime.parallel import batched
+from crossreel.core.runtime.compute.parallel import batched
 from crossreel.core.search.catalog import File, state_of
 from crossreel.core.search.query import Query
+from crossreel.core.search.searchers.video_searcher import VideoSearcher
 from crossreel.core.search.segment import Encoded
 from crossreel.core.search.shortlist import Shortlist
 from crossreel.core.search.store import Store
-from crossreel.core.search.video_searcher import VideoSearcher
 from crossreel.trainers.generated_videos import write_backbone
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from crossreel.core import shards
 from crossreel.core.formats import text_files
 from crossreel.core.inference.pair_encoder import PairEncoder
+from crossreel.core.runtime.compute.parallel import batched
 from crossreel.core.runtime.errors import UserError
-from crossreel.core.runtime.parallel import batched
 from crossreel.core.runtime.storage import Location
 from crossreel.core.runtime.text import read_text
 from crossreel.core.search.hits import ImageHit, TextHit, ranking, shared_concepts

@@ -15,7 +15,7 @@ from benchmarks.baselines.dual_encoding import pytorchs_gru
 from benchmarks.measure import Bench, Row, Work, require_agreement, with_gradients
 from crossreel.core.models.dual_encoding.encoders import BiGRU, Sequences
 from crossreel.core.models.packing import Segments, offsets_of
-from crossreel.core.runtime.transfer import move
+from crossreel.core.runtime.compute.transfer import move
 from crossreel.kernels import gcn as gcn_kernel
 from crossreel.kernels import jaccard as jaccard_kernel
 from crossreel.kernels.prompt_attention import prompt_attention as attend

@@ -1,0 +1,1 @@
+"""The timed rows, by subject."""

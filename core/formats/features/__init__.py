@@ -1,0 +1,1 @@
+"""Ready features, of videos, queries and pairs."""

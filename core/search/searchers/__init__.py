@@ -1,0 +1,1 @@
+"""How a query is answered, for each kind of entry."""
