@@ -21,7 +21,7 @@ def launch(work: Work, workers: int | None, config: ClusterConfig, every_node: b
         require(workers in (None, given), f"torchrun started {given} workers. Drop --workers.")
     elif _needs_ray(workers):
         environment.keep_private_cluster_on_loopback()
-        from crossreel.cluster import ray_train
+        from crossreel.cluster.on_ray import ray_train
 
         return ray_train.launch(work, workers, config, every_node)
     meeting.check_device()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def _decoder() -> "Decoder":
     if environment.has_ray_cluster():
-        from crossreel.cluster.ray_decode import decode_on_cluster
+        from crossreel.cluster.on_ray.ray_decode import decode_on_cluster
 
         return decode_on_cluster
     from crossreel.core.data.frame_shards import decode_here

@@ -45,7 +45,7 @@ def index(
     encode: Encode = Library.encode
     with ExitStack() as stack:
         if environment.has_ray_cluster():
-            from crossreel.cluster import ray_index, ray_session
+            from crossreel.cluster.on_ray import ray_index, ray_session
 
             stack.enter_context(ray_session.connected())
             encode = ray_index.encode_on_cluster

@@ -15,7 +15,7 @@ import json, os, signal, sys, threading, time
 from pathlib import Path
 from crossreel.cluster import environment
 environment.keep_private_cluster_on_loopback()
-from crossreel.cluster import ray_session
+from crossreel.cluster.on_ray import ray_session
 from crossreel.core.runtime.errors import Stopped
 import ray
 {docs}

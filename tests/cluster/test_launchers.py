@@ -13,7 +13,7 @@ from ray.train.v2._internal import exceptions as rays
 import crossreel
 from crossreel import UserError
 from crossreel.cluster.meeting import LostPeer
-from crossreel.cluster.ray_train import Failures
+from crossreel.cluster.on_ray.ray_train import Failures
 from crossreel.core.data.dataset import Dataset
 from tests.cluster.hosts import Network, without_named_interfaces
 from tests.cluster.processes import finish, kill_tree

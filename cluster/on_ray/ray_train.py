@@ -20,7 +20,8 @@ from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from crossreel.cluster import meeting, ray_session
+from crossreel.cluster import meeting
+from crossreel.cluster.on_ray import ray_session
 from crossreel.cluster.workers import ClusterConfig, StopRequest, Work
 from crossreel.core.runtime import process
 from crossreel.core.runtime.errors import Stopped, UserError, require

@@ -5,8 +5,8 @@ from typing import Any
 
 import ray
 
-from crossreel.cluster import ray_session, ray_train
 from crossreel.cluster.launch import launch
+from crossreel.cluster.on_ray import ray_session, ray_train
 from crossreel.cluster.workers import ClusterConfig, StopRequest, Work
 from crossreel.core.runtime import process
 from crossreel.core.runtime.errors import Stopped, UserError

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import ray
 
-from crossreel.cluster import ray_session
+from crossreel.cluster.on_ray import ray_session
 from crossreel.core.data.frame_shards import ShardJob, decode_here
 from crossreel.core.runtime import storage
 from crossreel.core.runtime.errors import UserError, require

@@ -1,0 +1,1 @@
+"""Training, decoding, indexing and seeds on a Ray cluster."""
