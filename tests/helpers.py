@@ -99,6 +99,9 @@ def assert_same_weights(run, other, exactly=False):
             SavedModel.open(run).weights, SavedModel.open(other).weights, rtol=0, atol=0
         )
         return
+    if "bank" in ours.weights:  # cached in half precision, whose last bit depends on the batch
+        banks = ours.weights.pop("bank"), theirs.weights.pop("bank")
+        torch.testing.assert_close(*banks, rtol=2**-10, atol=2e-5)
     torch.testing.assert_close(ours.weights, theirs.weights, rtol=1e-4, atol=2e-5)
     torch.testing.assert_close(ours.optimizer_state, theirs.optimizer_state, rtol=1e-3, atol=1e-5)
 

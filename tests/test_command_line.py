@@ -238,7 +238,7 @@ def test_a_built_wheel_trains_outside_the_checkout(tiny, tmp_path):
     ]
     subprocess.run([*pip, "--target", tmp_path / "site", source], check=True, capture_output=True)
     program = "import sys; sys.path.insert(0, 'site'); from crossreel import cli; "
-    program += "cli.main(); print(cli.preparing.storage.__file__)"
+    program += "cli.main(); print(cli.preparing.environment.storage.__file__)"
     arguments = ["train", "vmrnet", *flags(tiny("vmrnet", "run"))]
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], cwd=tmp_path, capture_output=True, text=True

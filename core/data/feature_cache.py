@@ -32,7 +32,7 @@ from crossreel.core.types import Arrays
 
 Encode = Callable[[Sequence[str]], Iterable[Iterable[Sample]]]
 """From ids to each one's samples, under its key."""
-_READERS = 16
+_READERS, _HEALINGS = 16, 3
 
 
 class CachedFeatures:
@@ -96,16 +96,19 @@ class CachedFeatures:
 
     def read_arrays(self, ids: Sequence[str], stretches: Stretches = None) -> list[Arrays]:
         keys = [self.keys[id_] for id_ in ids]
-        with suppress(UserError, FileNotFoundError):
-            return self.stored.read_arrays(keys, stretches)
-        with self._healing:
-            broken = {self.stored.shards.entries[k].shard for k in keys if not self._reads(k)}
-            if broken:
-                say(f"Features in {self.folder} were deleted or damaged, and are made again.")
-                for shard in broken:
-                    shards.remove(shard)
-                self.fill(self._what, self._per_shard, World())
+        for _ in range(_HEALINGS):  # a deletion may still be under way
+            with suppress(UserError, FileNotFoundError):
+                return self.stored.read_arrays(keys, stretches)
+            with self._healing:
+                self._heal(keys)
         return self.stored.read_arrays(keys, stretches)
+
+    def _heal(self, keys: Sequence[str]) -> None:
+        if broken := {self.stored.shards.entries[k].shard for k in keys if not self._reads(k)}:
+            say(f"Features in {self.folder} were deleted or damaged, and are made again.")
+            for shard in broken:
+                shards.remove(shard)
+            self.fill(self._what, self._per_shard, World())
 
     def _reads(self, key: str) -> bool:
         with suppress(UserError, FileNotFoundError):

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crossreel.cluster import environment
 from crossreel.core.inference.saved_model import BACKBONE, learned_names
 from crossreel.core.models import casts
 from crossreel.core.runtime.compute import hardware
@@ -25,8 +26,8 @@ _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
 
 def _import_deepspeed(device: torch.device) -> Any:
-    os.environ.setdefault("DS_ACCELERATOR", device.type)
-    with redirect_stdout(sys.stderr):
+    accelerator = {"DS_ACCELERATOR": os.environ.get("DS_ACCELERATOR", device.type)}
+    with redirect_stdout(sys.stderr), environment.variables(accelerator):  # read once, on import
         import deepspeed
     # Or it compiles a shared-memory extension, which takes a minute and a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
