@@ -1,1 +1,1 @@
-"""Training, decoding, indexing and seeds on a Ray cluster."""
+"""Training, decoding and indexing on a Ray cluster."""

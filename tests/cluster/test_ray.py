@@ -50,7 +50,7 @@ def test_two_nodes_match_one_worker(cluster, tiny, trained, tmp_path):
         ("dual_encoding", lora, {"engine__zero": 0, "engine__pass_size": 5}),
         ("vmrnet", lora | {"tune": "full"}, {"engine__zero": 1}),
         ("icca", lora, {"engine__zero": 2}),
-        ("vmrnet", lora, {"engine__zero": 3, "engine__pass_size": 5}),
+        ("vmrnet", lora, {"engine__zero": 3, "engine__pass_size": 60}),
     ]
     for number, (kind, how, engine) in enumerate(tuned):
         runs.append((kind, tiny(kind, tmp_path / f"tuned-{number}", **how, **engine), False))

@@ -142,7 +142,7 @@ def _run_all(jobs: Sequence[Job]) -> None:
     has_room = environment.has_ray_cluster() or torch.cuda.device_count() > 1
     if len(jobs) > 1 and has_room and jobs[0].config.workers in (None, 1):
         environment.keep_private_cluster_on_loopback()
-        from crossreel.cluster.on_ray import ray_seeds
+        from crossreel.cluster import ray_seeds
 
         works = {f"seed {job.config.seed}": job.train for job in jobs}
         ray_seeds.side_by_side(jobs[0].fill_cache, works, jobs[0].config.cluster)
