@@ -78,6 +78,7 @@ class Cluster:
     def start(self, *command):
         """A driver on the head node."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        pipes["pipesize"] = 1 << 20  # it is read only at the end, and a full pipe stalls the driver
         command = [*self.network.head.prefix, *map(str, command)]
         self.drivers.append(subprocess.Popen(command, env=self.env, **pipes))
         return self.drivers[-1]
