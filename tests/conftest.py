@@ -1,8 +1,18 @@
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
+
+if find_spec("triton") and not torch.cuda.is_available():
+    # Triton reads this as it is imported, which collecting any test may cause. The processes that
+    # tests start must not inherit it.
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language  # noqa: F401
+
+    del os.environ["TRITON_INTERPRET"]
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 

@@ -67,7 +67,8 @@ class Cluster:
                 env=self.env | {"PYTHONUNBUFFERED": "1"}, stdout=out, stderr=out,
             )  # fmt: skip
         self.nodes.append(node)
-        wait_until(lambda: "Ray runtime started" in log.read_text(), process=node)
+        wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
+        assert node.poll() is None, log.read_text()[-3000:]
         return node
 
     def add_node(self, set_up="true"):

@@ -1,15 +1,5 @@
-import os
-
 import pytest
 import torch
-
-if not torch.cuda.is_available():
-    # Triton reads this as it is imported. Other tests, and the processes that they start, must
-    # not inherit it.
-    os.environ["TRITON_INTERPRET"] = "1"
-    import triton.language  # noqa: F401
-
-    del os.environ["TRITON_INTERPRET"]
 
 
 @pytest.fixture(params=["triton", "torch"])
