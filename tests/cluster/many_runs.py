@@ -15,6 +15,7 @@ from crossreel.trainers.engine import script
 
 def work(runs, world, stop):
     graphs, compile_ = [], torch.compile
+    groups_at_meeting = torch.distributed.get_pg_count()
 
     def without_collectives(graph, inputs):
         """In place of generating code, which on a GPU would become a CUDA graph."""
@@ -26,6 +27,8 @@ def work(runs, world, stop):
     for kind, options, resume in runs:
         config = settings.build(script.task_type(kind).config_type, [("test", options)], "test")
         script.work_without_driver(script.task_type(kind), config, resume, world, stop)
+    later_groups = torch.distributed.get_pg_count() - groups_at_meeting
+    assert not later_groups, "a group that is opened later does not notice a cut link"
     return world.size, world.nodes, len(graphs) > 1
 
 

@@ -102,8 +102,8 @@ class Engine:
             # DeepSpeed's own makes two launches a parameter, and waits for the device.
             self.adam.register_step_pre_hook(lambda *_: self._clip(config.optimizer.clip))
         self._deepspeed = _import_deepspeed(world.device)
-        # It keeps a copy of the process group, which may be that of an earlier run.
-        self._deepspeed.utils.groups._WORLD_GROUP = None
+        # Its own copy of the group would not notice a cut link, and would outlive the run.
+        self._deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
         self._linear = F.linear
         with redirect_stdout(sys.stderr):
             self._engine, *_ = self._deepspeed.initialize(

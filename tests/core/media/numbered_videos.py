@@ -1,5 +1,6 @@
 """Videos whose frames carry their own number in their pixels."""
 
+import os
 from fractions import Fraction
 
 import av
@@ -51,6 +52,9 @@ def write(
             frame.pts, frame.time_base = int(time * TICK / tick), tick
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if codec == "libsvtav1" and hasattr(os, "sched_setscheduler"):
+        # For root, this encoder makes its caller a real-time thread, which starves all others.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return path
 
 
