@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crossreel.core.models.blocks import unit
 from crossreel.core.models.icca.config import LossConfig
 from crossreel.core.models.icca.model import ICCA, Batch, from_all_workers
-from crossreel.core.models.icca.student import MODALITIES, unit
+from crossreel.core.models.icca.student import MODALITIES
 from crossreel.core.runtime.compute.world import World
 from crossreel.kernels.gcn import Gram
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crossreel.core.models.base import Model
-from crossreel.core.models.blocks import Dropout
+from crossreel.core.models.blocks import Dropout, unit
 from crossreel.core.models.icca.config import ModelConfig, Widths
 from crossreel.core.runtime import settings
 
@@ -21,29 +21,6 @@ _ANY_SHARED_LABEL = {1: 1.0, 2: 0.7, 4: 0.7, 8: 0.7, 16: 0.7, 32: 0.7}
 _BESIDE_LABEL_SETS = {1: 0.01}  # only so that an embedding still tells its labels
 _MOST_LABEL_SETS = 256
 _PAIRED_WIDTH, _FIRST_SCALE = 128, 20.0
-
-
-class _Unit(torch.autograd.Function):
-    """Rows scaled to unit length, in their own precision and in half of autograd's passes."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        with torch.autocast(rows.device.type, enabled=False):
-            lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-        scale = lengths.reciprocal().nan_to_num_(posinf=0)
-        unit = rows * scale
-        ctx.save_for_backward(unit, scale)
-        return unit
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        unit, scale = ctx.saved_tensors
-        along = (gradient * unit).sum(-1, keepdim=True)
-        return torch.addcmul(gradient, unit, along, value=-1).mul_(scale)
-
-
-def unit(rows: Tensor) -> Tensor:
-    return _Unit.apply(rows)
 
 
 class Standardise(nn.Module):
